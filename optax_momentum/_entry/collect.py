@@ -1,0 +1,77 @@
+"""From the driver's plain arrays to what users get."""
+
+import dataclasses
+import importlib.metadata
+
+import numpy as np
+
+from optax_momentum._many_runs.driver import Outcome
+from optax_momentum._many_runs.job import Job
+from optax_momentum._many_runs.table import COMPLETE, STATUSES, Table
+from optax_momentum._one_run.run import Model
+from optax_momentum._results.dataset import Facts, build_dataset
+from optax_momentum._results.result import Result
+
+_LIBRARIES = ("optax-momentum", "jax", "jaxlib", "optax", "numpy", "xarray")
+
+
+class KeptModels:
+    """Builds a kept run's trees on demand, without holding on to the problem's data."""
+
+    def __init__(self, job: Job, table: Table) -> None:
+        self._stacks = table.kept
+        self._params, self._state = job.objective.params, job.objective.state
+        self._opt_states = [optimizer.layout for optimizer in job.optimizers]
+        self._fixed = [job.fixed.get(seed, []) for seed in job.request.seeds]
+
+    def __call__(self, cell: int, seed: int) -> Model | None:
+        for stack in self._stacks:
+            if stack.seed == seed and (found := np.flatnonzero(stack.cells == cell)).size:
+                rows = stack.take(found).rows
+                params, state, opt_state = (
+                    [x[0, ...] for x in arrays]
+                    for arrays in (rows.params, rows.state, rows.opt_state)
+                )
+                return Model(
+                    self._params.join(params, self._fixed[seed]),
+                    self._state.join([], state),
+                    self._opt_states[stack.group].join([], opt_state),
+                    params,
+                )
+        return None
+
+
+def final_scores(table: Table) -> dict[str, np.ndarray]:
+    return {name: np.where(table.status == COMPLETE, x, np.nan) for name, x in table.scores.items()}
+
+
+def to_result(job: Job, outcome: Outcome, seeded: bool) -> Result:
+    request, problem, table = job.request, job.request.problem, outcome.table
+    variables = {
+        **final_scores(table),
+        "status": np.array(STATUSES)[table.status],
+        "steps_run": table.steps_run,
+        **({"last_score": table.scores[request.metric]} if request.pruning else {}),
+        **({"history": table.curves["loss"]} if table.curves else {}),
+        **{f"eval_{name}": curve for name, curve in table.eval_curves.items()},
+    }
+    held_out = problem.eval_data is not None
+    facts = Facts(
+        axes=list(request.cells.axes),
+        scores=job.score_names,
+        metric=request.metric,
+        mode=request.mode,
+        steps=request.steps,
+        scored_on="no" if problem.data is None else "validation" if held_out else "training",
+        noisy=bool(problem.noisy),
+        default_optimizer=request.default_optimizer,
+        untrained=job.objective.params.integers,
+        steps_spent=table.spent,
+        plan=dataclasses.asdict(outcome.plan),
+        device=outcome.hardware,
+        versions={name: importlib.metadata.version(name) for name in _LIBRARIES},
+        notes=outcome.notes,
+    )
+    seeds = request.seeds if seeded else None
+    dataset = build_dataset(request.cells, seeds, job.points, variables, facts)
+    return Result(dataset, KeptModels(job, table))

@@ -1,0 +1,45 @@
+"""Successive halving: which cells to stop early, and when."""
+
+import dataclasses
+import math
+
+import numpy as np
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Pruning:
+    """How `sweep(..., prune=)` stops unpromising cells.
+
+    Runs are scored at *rungs*: after half of the steps, a quarter, and so on down to `first`. At
+    each, the better half goes on. Schedules are not shortened.
+
+    Attributes:
+        first: The share of the steps that every run takes before any is judged.
+        grace: A run is not judged before step `grace / (1 − γ)`. Momentum takes about
+            1/(1 − γ) steps to get up to speed, so without this a low γ would always look better.
+        survivors: At least this many cells run to the end.
+    """
+
+    first: float = 1 / 32
+    grace: float = 1.0
+    survivors: int = 4
+
+    def __post_init__(self) -> None:
+        if not (0 < self.first < 1 and self.grace >= 0 and self.survivors >= 1):
+            raise ValueError(
+                f"Pruning needs 0 < first < 1, grace >= 0 and survivors >= 1, but got {self}."
+            )
+
+    def rungs(self, steps: int) -> list[int]:
+        halvings = range(1, max(1, math.floor(-math.log2(self.first))) + 1)
+        return sorted({math.ceil(steps * max(self.first, 2**-k)) for k in halvings} - {steps})
+
+    def losers(
+        self, rung: int, step: int, badness: np.ndarray, running: np.ndarray, momenta: np.ndarray
+    ) -> np.ndarray:
+        """The running cells to stop at the `rung`th rung, given each cell's badness there."""
+        judged = np.flatnonzero(running & (step * (1 - momenta) >= self.grace))
+        ranked = judged[np.argsort(badness[judged], kind="stable")]
+        places = max(self.survivors, math.ceil(len(badness) / 2 ** (rung + 1)))
+        # The best plain SGD always goes on, so that the report can say whether momentum helped.
+        return np.setdiff1d(ranked[places:], ranked[momenta[ranked] == 0][:1])

@@ -1,0 +1,44 @@
+"""Threads that run under their caller's JAX settings."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any
+
+import jax
+
+Submit = Callable[..., "Future[Any]"]
+
+# Each is per thread. Tracing stays in the caller's thread, but callbacks and compiling do not.
+_SETTINGS = (
+    jax.enable_x64,
+    jax.default_device,
+    jax.default_matmul_precision,
+    jax.default_prng_impl,
+    jax.numpy_dtype_promotion,
+    jax.numpy_rank_promotion,
+    jax.debug_nans,
+    jax.debug_infs,
+    jax.log_compiles,
+)
+
+
+@contextlib.contextmanager
+def workers(count: int) -> Iterator[Submit]:
+    """Yields `submit(function, *args)`.
+
+    The caller's thread only waits on futures, and leaving drops what is queued, so Ctrl-C is prompt.
+    """
+    settings: list[tuple[Any, Any]] = [(setting, setting.value) for setting in _SETTINGS]
+
+    def inherit(function: Callable[..., Any], *args: Any) -> Any:
+        with contextlib.ExitStack() as stack:
+            for setting, value in settings:
+                stack.enter_context(setting(value))
+            return function(*args)
+
+    pool = ThreadPoolExecutor(count, "optax_momentum")
+    try:
+        yield lambda *call: pool.submit(inherit, *call)
+    finally:
+        pool.shutdown(wait=False, cancel_futures=True)

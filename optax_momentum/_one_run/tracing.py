@@ -1,0 +1,90 @@
+"""Users' functions as jaxprs, with the arrays that they close over set apart."""
+
+import dataclasses
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import jax
+from jax.extend.core import Literal
+
+from optax_momentum._one_run.leaves import Arrays, shapes
+from optax_momentum._one_run.problem import PyTree
+
+Rules = Mapping[str, Callable[..., Any]]
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Traced:
+    """A function that was traced once, and takes what it closed over as its first argument.
+
+    So a frozen backbone is one shared argument, not a constant inside the compiled program.
+    """
+
+    jaxpr: Any
+    consts: Arrays
+    inputs: tuple[PyTree, ...]
+    outputs: PyTree
+
+    def __call__(self, consts: Arrays, *args: PyTree, rules: Rules | None = None) -> PyTree:
+        flat = _replay(self.jaxpr, consts, jax.tree.leaves(args), rules or {})
+        return jax.tree.unflatten(jax.tree.structure(self.outputs), flat)
+
+    def spread(self, *flags: PyTree) -> tuple[set[Any], PyTree]:
+        """Given a flag for each input leaf: the variables that depend on a flagged one, and a
+        flag for each output."""
+        pairs = zip(self.jaxpr.invars, jax.tree.leaves(flags), strict=True)
+        reached = {var for var, flag in pairs if flag}
+        for equation in self.jaxpr.eqns:
+            if any(is_among(var, reached) for var in equation.invars):
+                reached.update(equation.outvars)
+        outputs = [is_among(var, reached) for var in self.jaxpr.outvars]
+        return reached, jax.tree.unflatten(jax.tree.structure(self.outputs), outputs)
+
+    def lowered_text(self, platform: str) -> str:
+        """The program that this lowers to, without source locations."""
+        traced = jax.jit(lambda *args: self(*args), keep_unused=True).trace(
+            shapes(self.consts), *self.inputs
+        )
+        return traced.lower(lowering_platforms=(platform,)).as_text()
+
+
+def trace(function: Callable[..., Any], *inputs: PyTree) -> Traced:
+    # The new wrapper defeats JAX's caches, which go by identity and would miss a changed closure.
+    closed, outputs = jax.make_jaxpr(lambda *args: function(*args), return_shape=True)(*inputs)
+    return Traced(closed.jaxpr, list(closed.consts), inputs, outputs)
+
+
+def is_among(var: Any, variables: set[Any]) -> bool:
+    return not isinstance(var, Literal) and var in variables
+
+
+def inner_jaxprs(equation: Any) -> list[Any]:
+    """The bodies of a loop, a branch or a call."""
+    values = jax.tree.leaves(equation.params)
+    return [getattr(value, "jaxpr", value) for value in values if hasattr(value, "eqns")]
+
+
+def _replay(jaxpr: Any, consts: Sequence[Any], args: Sequence[Any], rules: Rules) -> Arrays:
+    """Evaluates `jaxpr`, with `rules` standing in for the primitives that they name.
+
+    Calls to `jit` are inlined, since they too can hide arrays that the user closed over.
+    """
+    values = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*consts, *args], strict=True))
+
+    def read(var: Any) -> Any:
+        return var.val if isinstance(var, Literal) else values[var]
+
+    for equation in jaxpr.eqns:
+        primitive, params = equation.primitive, equation.params
+        operands = [read(var) for var in equation.invars]
+        with equation.ctx.manager:
+            if primitive.name == "jit":
+                out = _replay(params["jaxpr"].jaxpr, params["jaxpr"].consts, operands, rules)
+            elif primitive.name in rules:
+                out = rules[primitive.name](*operands, **params)
+            else:
+                out = primitive.bind(*operands, **primitive.get_bind_params(params))
+        values.update(
+            zip(equation.outvars, out if primitive.multiple_results else [out], strict=True)
+        )
+    return [read(var) for var in jaxpr.outvars]

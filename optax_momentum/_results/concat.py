@@ -1,0 +1,117 @@
+"""Joining sweeps of one problem into one list of cells."""
+
+import dataclasses
+import functools
+import inspect
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+
+from optax_momentum._many_runs.cells import Cells, default_of
+from optax_momentum._one_run.run import Model
+from optax_momentum._results.dataset import Trials, build_dataset
+from optax_momentum._results.result import Models, Result
+
+
+def concat(results: Iterable[Result]) -> Result:
+    """Joins sweeps of one problem, such as a coarse one and a finer one, into a list of cells.
+
+    A cell that is in several appears once, with its best outcome.
+    """
+    results = [results] if isinstance(results, Result) else list(results)
+    if not results or not all(isinstance(result, Result) for result in results):
+        raise TypeError("concat needs a list of one or more results from om.sweep or om.load.")
+    parts = [result._trials for result in results]
+    _check_alike(parts)
+    every = Cells.from_columns(_columns(parts))
+    order = np.argsort(np.concatenate([part.badness for part in parts]), kind="stable")
+    codes = np.stack([every.codes(name, order) for name in every.axes], axis=1)
+    chosen = np.sort(order[np.unique(codes, axis=0, return_index=True)[1]])
+    cells = Cells(every.axes, {name: every.codes(name, chosen) for name in every.axes})
+    points = functools.reduce(np.union1d, [part.points for part in parts])
+    names = dict.fromkeys(str(name) for part in parts for name in part.dataset.data_vars)
+    variables = {name: _joined(parts, name, points)[chosen] for name in names}
+    facts = dataclasses.replace(
+        parts[0].facts,
+        axes=list(cells.axes),
+        steps_spent=sum(part.facts.steps_spent for part in parts),
+        notes=list(dict.fromkeys(note for part in parts for note in part.facts.notes)),
+    )
+    seeds = parts[0].seeds if any("seed" in part.dataset.dims for part in parts) else None
+    firsts = np.cumsum([0, *(part.cells.size for part in parts)])
+    models = functools.partial(_model, [result._models for result in results], firsts, chosen)
+    return Result(build_dataset(cells, seeds, points, variables, facts), models)
+
+
+def _check_alike(parts: list[Trials]) -> None:
+    def traits(part: Trials) -> dict[str, Any]:
+        return {
+            "steps": part.facts.steps,
+            "seeds": part.seeds,
+            "metric": part.facts.metric,
+            "mode": part.facts.mode,
+            "scores": part.facts.scores,
+            "data that they were scored on": part.facts.scored_on,
+            "optimizers": "default" if part.facts.default_optimizer else "custom",
+        }
+
+    for part in parts[1:]:
+        for (name, first), other in zip(
+            traits(parts[0]).items(), traits(part).values(), strict=True
+        ):
+            if first != other:
+                raise ValueError(
+                    f"Sweeps that differ in {name} cannot be compared, and these have {first!r} "
+                    f"and {other!r}. Run them alike."
+                )
+    starts = [part["history"][0, 0, 0] for part in parts if part.points[:1].tolist() == [0]]
+    starts = [start for start in starts if np.isfinite(start)]
+    if starts and not np.allclose(starts, starts[0], rtol=0.02, atol=0):
+        raise ValueError(
+            f"These sweeps are not of one problem: their losses start at {min(starts):.4g} and "
+            f"{max(starts):.4g}."
+        )
+
+
+def _columns(parts: list[Trials]) -> dict[str, list[Any]]:
+    """Each cell's values. Where the axes differ, the default optimizer's arguments serve for all."""
+    default = parts[0].facts.default_optimizer
+    alike = all(set(part.facts.axes) == set(parts[0].facts.axes) for part in parts)
+    named = [part.facts.axes if alike else part.cells.argument_names(default) for part in parts]
+    columns: dict[str, list[Any]] = {name: [] for names in named for name in names}
+    for part, names in zip(parts, named, strict=True):
+        for name, column in columns.items():
+            if name in names:
+                column += list(part.cells.argument(name))
+            elif default and default_of(name) is not inspect.Parameter.empty:
+                column += [default_of(name)] * part.cells.size
+            else:
+                raise ValueError(
+                    f"Only some of the sweeps have the axis {name!r}. Give it to each, if only "
+                    "with one value."
+                )
+    return columns
+
+
+def _joined(parts: list[Trials], name: str, points: np.ndarray) -> np.ndarray:
+    """A variable of all the parts, with NaN where one did not record it."""
+    like = next(part[name] for part in parts if name in part.dataset)
+    pieces = []
+    for part in parts:
+        if name in part.dataset and like.ndim == 2:
+            pieces.append(part[name])
+            continue
+        shape = (part.cells.size, len(part.seeds), len(points))[: like.ndim]
+        pieces.append(np.full(shape, np.nan, like.dtype))
+        if name in part.dataset:
+            pieces[-1][..., np.searchsorted(points, part.points)] = part[name]
+    return np.concatenate(pieces)
+
+
+def _model(
+    sources: list[Models | None], firsts: np.ndarray, chosen: np.ndarray, cell: int, seed: int
+) -> Model | None:
+    part = int(np.searchsorted(firsts, chosen[cell], side="right")) - 1
+    source = sources[part]
+    return source(int(chosen[cell] - firsts[part]), seed) if source else None

@@ -1,0 +1,167 @@
+"""The result's dataset: built from arrays over cells and seeds, and read back as such."""
+
+import dataclasses
+import functools
+import json
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from optax_momentum._many_runs.cells import Cells, label
+from optax_momentum._many_runs.table import badness
+
+if TYPE_CHECKING:
+    import xarray
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Facts:
+    """What a dataset's attributes hold. `docs/results.md` says what each means."""
+
+    axes: list[str]
+    scores: list[str]
+    metric: str
+    mode: str
+    steps: int
+    scored_on: str
+    noisy: bool
+    default_optimizer: bool
+    untrained: list[str]
+    steps_spent: int
+    plan: dict[str, Any]
+    device: str
+    versions: dict[str, str]
+    notes: list[str]
+
+    def to_attrs(self) -> dict[str, Any]:
+        """netCDF holds strings and integers as they are; the rest goes as JSON."""
+        fields = dataclasses.asdict(self).items()
+        return {
+            k: v if type(v) in (str, int) else json.dumps(v, ensure_ascii=False) for k, v in fields
+        }
+
+    @classmethod
+    def from_attrs(cls, attrs: Mapping[str, Any]) -> "Facts":
+        read: dict[Any, Any] = {str: str, int: int}
+        fields = dataclasses.fields(cls)
+        return cls(**{f.name: read.get(f.type, json.loads)(attrs[f.name]) for f in fields})
+
+
+def build_dataset(
+    cells: Cells,
+    seeds: Sequence[int] | None,
+    points: np.ndarray,
+    variables: Mapping[str, np.ndarray],
+    facts: Facts,
+) -> "xarray.Dataset":
+    """`variables` have the axes (cell, seed) or (cell, seed, step)."""
+    import xarray  # Slow to load, and `train` and `sgd_momentum` do without it.
+
+    coords: dict[str, Any]
+    if cells.listed is None:
+        dims, coords = list(cells.axes), dict(cells.axes)
+    else:
+        dims = ["cell"]
+        coords = {
+            "cell": np.arange(cells.size),
+            **{n: ("cell", cells.column(n)) for n in cells.axes},
+        }
+    shape = cells.shape
+    if seeds is not None:
+        dims, shape, coords["seed"] = [*dims, "seed"], (*shape, len(seeds)), np.array(seeds)
+    if len(points):
+        coords["step"] = points
+    data = {
+        name: ([*dims, *["step"][: values.ndim - 2]], values.reshape(*shape, *values.shape[2:]))
+        for name, values in variables.items()
+    }
+    return xarray.Dataset(data, coords, facts.to_attrs())
+
+
+class Trials:
+    """A dataset as flat arrays over (cell, seed), whether it came from a grid or a list."""
+
+    def __init__(self, dataset: "xarray.Dataset") -> None:
+        self.dataset, self.facts = dataset, Facts.from_attrs(dataset.attrs)
+        self.seeds: list[int] = dataset["seed"].values.tolist() if "seed" in dataset.dims else [0]
+        self.points: np.ndarray = (
+            dataset["step"].values if "step" in dataset.dims else np.zeros(0, int)
+        )
+
+    @functools.cached_property
+    def cells(self) -> Cells:
+        axes: dict[str, Any] = {name: self.dataset[name].values for name in self.facts.axes}
+        return Cells.from_columns(axes) if "cell" in self.dataset.dims else Cells(axes)
+
+    def __getitem__(self, name: str) -> np.ndarray:
+        variable = self.dataset[name]
+        curve = (len(self.points),) if "step" in variable.dims else ()
+        return variable.values.reshape(-1, len(self.seeds), *curve)
+
+    @functools.cached_property
+    def badness(self) -> np.ndarray:
+        """For each cell: lower is better, and infinity cannot win."""
+        return badness(self[self.facts.metric], self["status"] == "complete", self.facts.mode)
+
+    def best(self, among: np.ndarray | bool = True) -> int | None:
+        """The winner of the cells that a mask picks, if any of them can win."""
+        ranks = np.where(among, self.badness, np.inf)
+        return int(ranks.argmin()) if (ranks < np.inf).any() else None
+
+    def best_plain(self) -> int | None:
+        return self.best(self.cells.momenta() == 0)
+
+    def any_seed(self, status: str) -> np.ndarray:
+        return np.asarray((self["status"] == status).any(axis=1))
+
+    def score(self, cell: int) -> float:
+        return float(self[self.facts.metric][cell].mean())
+
+    def curve(self, cell: int, name: str = "history") -> tuple[np.ndarray, np.ndarray]:
+        """The steps at which a cell's curve is known, and its mean over seeds there."""
+        if name not in self.dataset:
+            return np.zeros(0, int), np.zeros(0)
+        mean = self[name][cell].mean(axis=0, dtype=np.float64)
+        return self.points[np.isfinite(mean)], mean[np.isfinite(mean)]
+
+    def hyperparams(self, cell: int) -> dict[str, Any]:
+        return self.cells.arguments(cell, self.facts.default_optimizer)
+
+    def matching(self, values: Mapping[str, Any]) -> np.ndarray:
+        """A mask of the cells with these values. A float may be rounded as the report prints it."""
+        mask = np.ones(self.cells.size, bool)
+        for name, value in values.items():
+            if name == "cell" and self.cells.listed is not None:
+                mask &= np.arange(self.cells.size) == value
+                continue
+            if name not in self.cells.axes:
+                raise ValueError(
+                    f"{name!r} is not an axis of this sweep, which has {self.facts.axes}."
+                )
+            axis = self.cells.axes[name]
+            hits = np.array([x == value for x in axis.tolist()])
+            if not hits.any() and axis.dtype.kind == "f" and not isinstance(value, str):
+                hits = np.isclose(axis, value, rtol=1e-3, atol=0)
+            if hits.sum() != 1:
+                raise ValueError(
+                    f"{name}={value!r} is not one of the axis's values: "
+                    f"{', '.join(map(show, axis[:12].tolist()))}{', ...' * (len(axis) > 12)}."
+                )
+            mask &= hits[self.cells.codes(name)]
+        if not mask.any():
+            raise ValueError(f"No cell has all of {dict(values)}.")
+        return mask
+
+    def describe(self, cell: int) -> str:
+        """A cell's values, without the axes that are the same in all."""
+        values = self.cells.values(cell)
+        varied = {n: v for n, v in values.items() if len(self.cells.axes[n]) > 1} or values
+        return ", ".join(f"{name}={show(value)}" for name, value in varied.items())
+
+
+def show(value: Any) -> str:
+    """Four digits, or as many as it takes to tell a momentum from 1."""
+    if not isinstance(value, float):
+        return str(label(value))
+    return f"{value:.{3 + int(-np.log10(1 - value)) if 0.99 < value < 1 else 4}g}"
