@@ -29,6 +29,7 @@ _ROUNDING = (
     "tile",
     "loop",
     "convolutions",
+    "scalars",
     "score_tile",
 )  # The fields of a plan that set the bits.
 

@@ -1,5 +1,6 @@
 """Where arrays live: rows of cells spread over devices, and all else copied to each."""
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -37,7 +38,6 @@ class Devices:
             NamedSharding(self._mesh, spec) if self.count > 1 else SingleDeviceSharding(self.all[0])
             for spec in (_ROWS, _WHOLE)
         )
-        self._take = jax.jit(_take, out_shardings=self.whole)
         self._constants: dict[Any, tuple[Any, jax.Array]] = {}
 
     def __str__(self) -> str:
@@ -75,14 +75,14 @@ class Devices:
             shared.append(self._constants[key][1])
         return shared
 
-    def fetch(self, tree: PyTree, rows: np.ndarray) -> PyTree:
-        """Copies of some rows of each leaf, on the host of every process."""
+    def fetch(self, arrays: Arrays, rows: np.ndarray) -> Arrays:
+        """Copies of some rows of each array, on the host of every process."""
         if self.count == 1 and self.platform == "cpu":
-            return _take(jax.device_get(tree), rows)
+            return [np.asarray(x).take(rows, axis=0) for x in arrays]
         # Rounded up to a power of two, so that few lengths are compiled.
         padded = np.resize(rows, 1 << max(0, len(rows) - 1).bit_length()).astype(np.int32)
-        taken = jax.device_get(self._take(tree, self.share(padded)))
-        return jax.tree.map(lambda x: x[: len(rows)], taken)
+        taken = jax.device_get(_taker(self.whole)(arrays, self.share(padded)))
+        return [x[: len(rows)] for x in taken]
 
     def on_each(self, function: Callable[[PyTree, PyTree], PyTree]) -> Callable[..., PyTree]:
         """Runs `function(rows, whole)` on each device's own rows, with no communication."""
@@ -106,8 +106,9 @@ class Devices:
         return jax.tree.map(put, tree)
 
 
-def _take(tree: PyTree, rows: Any) -> PyTree:
-    return jax.tree.map(lambda x: x[rows], tree)
+@functools.cache
+def _taker(sharding: jax.sharding.Sharding) -> Callable[[Arrays, Any], Arrays]:
+    return jax.jit(lambda arrays, rows: [x[rows] for x in arrays], out_shardings=sharding)
 
 
 def _choose(devices: Any) -> list[Any]:

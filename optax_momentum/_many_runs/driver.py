@@ -129,7 +129,7 @@ class _Driver:
             for seed in reversed(range(len(self.request.seeds))):
                 for wave in self._waves(seed, target):
                     self._train(wave, target)
-                    if wave.cells.size:
+                    if len(wave):
                         self._finish(wave, park)
                     del wave  # Before the next one takes its place in memory.
                     self._save_if_due(None)
@@ -174,26 +174,24 @@ class _Driver:
         job, table = self.job, self.table
         read = job.batches.reader(self.request.seeds[wave.seed], wave.step)
         points = job.points if self.request.eval_history else job.points[:0]
-        while wave.step < target and (cells := wave.cells).size:
+        while wave.step < target and len(wave):
             slot = int(np.searchsorted(points, wave.step))
             if slot < len(points) and points[slot] == wave.step:
                 for name, values in self._score(wave).items():
-                    table.eval_curves[name][cells, wave.seed, slot] = values
+                    table.eval_curves[name][wave.cells, wave.seed, slot] = values
                 slot += 1
             stop = min([target, *points[slot : slot + 1].tolist()])
-            rounds = math.ceil(len(cells) / self.programs.width / self.plan.threads)
+            rounds = math.ceil(len(wave) / self.programs.width / self.plan.threads)
             length = self.devices.agree(min(stop - wave.step, self._pace(wave, rounds)))
-            began, before = time.perf_counter(), wave.step
-            age = wave.advance(read(length), self.bar.update)
-            self.seconds_per_step = (time.perf_counter() - began) / (wave.step - before) / rounds
-            steps_run = np.where(age < 0, ~age, age)
-            table.spent += int((steps_run - before).sum(dtype=np.int64))
-            if (dead := age != wave.step).any():
-                self._record(wave, dead, steps_run[dead])
-                table.status[cells[dead], wave.seed] = DIVERGED
+            began, block = time.perf_counter(), read(length)
+            dead, ends = wave.advance(block, self.bar.update)
+            self.seconds_per_step = (time.perf_counter() - began) / block.steps / rounds
+            table.spent += len(wave) * block.steps - int((wave.step - ends).sum(dtype=np.int64))
+            if ends.size:
+                table.status[self._record(wave, dead, ends), wave.seed] = DIVERGED
                 if self.request.solo:
                     table.kept = [wave.stack()]
-                self.bar.update(int(dead.sum()) * (job.last_step - wave.step))
+                self.bar.update(ends.size * (job.last_step - wave.step))
                 wave.drop(dead)
             if wave.step < target:
                 self._save_if_due(wave)
@@ -215,8 +213,8 @@ class _Driver:
             return wave.score([self.data])  # Already on the devices.
         return wave.score(self.job.batches.scored(self.request.seeds[wave.seed]))
 
-    def _record(self, wave: Wave, which: np.ndarray, steps_run: np.ndarray) -> None:
-        """Writes the steps and curves of the runs that `which` picks into the table."""
+    def _record(self, wave: Wave, which: np.ndarray, steps_run: np.ndarray) -> np.ndarray:
+        """Writes down the steps and curves of the runs that `which` picks, and returns their cells."""
         table, points, cells = self.table, self.job.points, wave.cells[which]
         for name, curve in wave.curves(which).items():
             curve = curve[:, : len(points)]
@@ -224,6 +222,7 @@ class _Driver:
                 curve[points >= steps_run[:, None]] = np.nan
             table.curves[name][cells, wave.seed] = curve
         table.steps_run[cells, wave.seed] = steps_run
+        return cells
 
     def _finish(self, wave: Wave, park: bool) -> None:
         """Scores a wave that has reached its target, and sets aside what is wanted of it."""
@@ -274,6 +273,6 @@ class _Driver:
 
     def _save_if_due(self, wave: Wave | None) -> None:
         if self.checkpoint and self.devices.agree(self.checkpoint.due()):
-            moving = [wave.stack()] if wave and wave.cells.size else []
+            moving = [wave.stack()] if wave else []
             table = dataclasses.replace(self.table, parked=moving + self.table.parked)
             self.checkpoint.save(table, self.plan)

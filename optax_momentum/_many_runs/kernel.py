@@ -1,12 +1,14 @@
 """The pure functions that start, advance and score one tile of runs."""
 
 import functools
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 
 from optax_momentum._many_runs.job import Job
+from optax_momentum._one_run import scalars
 from optax_momentum._one_run.batches import pick
 from optax_momentum._one_run.leaves import Arrays, shapes
 from optax_momentum._one_run.objective import Point
@@ -15,7 +17,8 @@ from optax_momentum._one_run.problem import PyTree
 from optax_momentum._one_run.tracing import Traced
 
 # The loss is checked at every step. Parameters that are not finite stay so, and nearly always show
-# in the loss; reading them all costs up to a tenth of a step, so it is done only this often.
+# in the loss. Reading them all costs a network up to a tenth of a step, so a sweep of one does it
+# only this often.
 CHECK_PERIOD = 32
 
 
@@ -117,17 +120,36 @@ def update_flags(flags: Tile) -> tuple[PyTree, ...]:
 
 
 def advance(
-    job: Job, gradient: Traced, optimizer: Optimizer, scan: bool, tile: Tile, whole: PyTree
+    job: Job,
+    gradient: Traced,
+    optimizer: Optimizer,
+    scan: bool,
+    as_scalars: bool,
+    tile: Tile,
+    whole: PyTree,
 ) -> Tile:
     """Takes the steps of a span, or without `scan` just the first of them."""
     shared, rows, span = *whole[:2], Span(*whole[2])
-    width, period = len(tile.age), 1 if job.request.solo else CHECK_PERIOD
+    width, always_check = len(tile.age), as_scalars or job.request.solo
     flags = jax.tree.map(lambda flag: flag and width > 1, varying(job, gradient, optimizer))
     axes = jax.tree.map(lambda flag: 0 if flag else None, flags)
+    call = scalars.call if as_scalars else Traced.__call__
+    differentiate = functools.partial(call, gradient, shared.gradient_consts)
+    update = functools.partial(call, optimizer.update, shared.update_consts)
+
+    def enter(flag: bool, leaf: jax.Array) -> Any:
+        leaf = leaf if flag else leaf[0]
+        return scalars.split(leaf, flag) if as_scalars else leaf
+
+    def leave(flag: bool, value: Any) -> jax.Array:
+        leaf = scalars.join(value)
+        return leaf if flag else jnp.broadcast_to(leaf, (width, *leaf.shape))
 
     def step(window: jax.Array, count: jax.Array, runs: Tile) -> Tile:
         batch = pick(shared.data, rows, (count - span.block_start).astype(jnp.uint32))
-        one = functools.partial(_step, job, gradient, optimizer, shared, batch, count, window)
+        one = functools.partial(
+            _step, job, differentiate, update, always_check, shared, batch, count, window
+        )
         return jax.vmap(one, (axes,), axes)(runs) if width > 1 else one(runs)
 
     def stretch(carry: tuple[Any, Any, Tile, Any]) -> tuple[Any, Any, Tile, Any]:
@@ -136,12 +158,20 @@ def advance(
         point = shared.points[slot + 1]
         body = functools.partial(step, point - shared.points[slot])
         if scan:
-            end = jnp.minimum(jnp.minimum(span.stop, point + 1), count + period - count % period)
+            end = jnp.minimum(span.stop, point + 1)
+            end = (
+                end
+                if always_check
+                else jnp.minimum(end, (count // CHECK_PERIOD + 1) * CHECK_PERIOD)
+            )
             runs = jax.lax.fori_loop(count, end, body, runs)
         else:
             end, runs = count + 1, body(count, runs)
-        due = (end % period == 0) | (end == span.last_step)
-        age = jax.lax.cond(due, lambda: _check_params(runs, end), lambda: runs.age)
+        age = jax.lax.cond(
+            (end % CHECK_PERIOD == 0) | (end == span.last_step),
+            lambda: jnp.where((runs.age == end) & ~_params_finite(runs), ~end, runs.age),
+            lambda: runs.age,
+        )
         curves = {
             name: jax.lax.dynamic_update_index_in_dim(
                 curve, runs.recent[name].reshape(width, *curve.shape[2:]), slot, 1
@@ -152,18 +182,15 @@ def advance(
         recent = {name: jnp.where(passed, jnp.zeros_like(x), x) for name, x in runs.recent.items()}
         return end, slot + passed.astype(jnp.int32), runs._replace(age=age, recent=recent), curves
 
-    runs = jax.tree.map(lambda flag, x: x if flag else x[0], flags, tile._replace(curves={}))
+    runs = jax.tree.map(enter, flags, tile._replace(curves={}))
     carry = (span.start, span.slot, runs, tile.curves)
-    if scan:
+    if scan and (tile.curves or not always_check):
         carry = jax.lax.while_loop(
             lambda c: (c[0] < span.stop) & jnp.any(c[2].age == c[0]), stretch, carry
         )
-    else:
+    else:  # One stretch is the whole span.
         carry = stretch(carry)
-    runs = jax.tree.map(
-        lambda flag, x: x if flag else jnp.broadcast_to(x, (width, *x.shape)), flags, carry[2]
-    )
-    return runs._replace(curves=carry[3])
+    return jax.tree.map(leave, flags, carry[2])._replace(curves=carry[3])
 
 
 def score(scores: Traced, at_once: int, rows: PyTree, whole: PyTree) -> dict[str, jax.Array]:
@@ -183,8 +210,9 @@ def score(scores: Traced, at_once: int, rows: PyTree, whole: PyTree) -> dict[str
 
 def _step(
     job: Job,
-    gradient: Traced,
-    optimizer: Optimizer,
+    differentiate: Callable[..., Any],
+    update: Callable[..., Any],
+    check_params: bool,
     shared: Shared,
     batch: PyTree,
     count: jax.Array,
@@ -193,10 +221,8 @@ def _step(
 ) -> Tile:
     """One step of one run. A dead run computes on, in its own row, until it is packed away."""
     point = Point(run.params, run.state, shared.fixed)
-    loss, grads, state = gradient(shared.gradient_consts, point, batch, shared.seed, count)
-    params, opt_state = optimizer.update(
-        shared.update_consts, run.hyper, run.params, run.opt_state, grads, loss
-    )
+    loss, grads, state = differentiate(point, batch, shared.seed, count)
+    params, opt_state = update(run.hyper, run.params, run.opt_state, grads, loss)
     recent = {}
     if job.observed:
         mean = run.recent["loss"] + loss / window.astype(run.recent["loss"].dtype)
@@ -206,8 +232,9 @@ def _step(
     if job.request.path:
         recent |= {f"path{i}": x for i, x in enumerate([*run.params, *run.opt_state])}
     alive = (run.age == count) & jnp.isfinite(loss)
+    alive &= _params_finite(run) if check_params else True
     new = run._replace(
-        age=jnp.where(alive, count + 1, run.age),
+        age=run.age + alive.astype(jnp.int32),
         params=params,
         state=state,
         opt_state=opt_state,
@@ -217,10 +244,10 @@ def _step(
     return jax.tree.map(functools.partial(jnp.where, alive), new, run) if job.request.solo else new
 
 
-def _check_params(runs: Tile, count: jax.Array) -> jax.Array:
-    finite = [jnp.isfinite(x).all(tuple(range(runs.age.ndim, x.ndim))) for x in runs.params]
-    broken = (runs.age == count) & ~functools.reduce(jnp.logical_and, finite)
-    return jnp.where(broken, ~count, runs.age)
+def _params_finite(runs: Tile) -> jax.Array:
+    leaves = jax.tree.leaves(runs.params)
+    finite = [jnp.isfinite(x).all(tuple(range(runs.age.ndim, x.ndim))) for x in leaves]
+    return functools.reduce(jnp.logical_and, finite)
 
 
 def _cosine(a: Arrays, b: Arrays) -> jax.Array:

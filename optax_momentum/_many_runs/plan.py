@@ -7,16 +7,18 @@ from typing import Any, Literal, NamedTuple
 from optax_momentum._many_runs import kernel
 from optax_momentum._many_runs.devices import Devices
 from optax_momentum._many_runs.job import Job
+from optax_momentum._one_run import scalars
 from optax_momentum._one_run.convolution import PRIMITIVE, convolutions
 from optax_momentum._one_run.leaves import count_bytes
 from optax_momentum._one_run.problem import whole_number
 from optax_momentum._one_run.tracing import inner_jaxprs, is_among
 
 # Work is counted in bytes moved. Each of these was fitted on the benchmark's workloads.
-_PER_OPERATION = 5000  # The cost of launching any operation.
+_PER_OPERATION = 1000  # The cost of launching any operation.
 _PER_MULTIPLY = 0.5  # The cost of a multiply-add in a matrix product.
 _AMPLE, _ENOUGH = 20, 5  # A tile's own work, as a multiple of the work that each tile repeats.
 _SCORING_BYTES = 2**25
+_LEAST_SCALAR_TILE = 512  # Below this, the extra operations cost more than they save.
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -27,6 +29,7 @@ class Plan:
         tile: How many cells are computed at once on each device.
         loop: `"scan"` takes many steps in a compiled loop, and `"host"` one a call.
         convolutions: `"product"` computes them as matrix products, and `"native"` leaves them be.
+        scalars: Whether a tiny model's arrays are computed one element at a time.
         score_tile: How many cells of a tile are scored at once. It divides `tile`.
         threads: How many tiles are in flight at once.
         wave: The most runs that are held in memory at once.
@@ -37,6 +40,7 @@ class Plan:
     tile: int | None = None
     loop: Literal["scan", "host"] | None = None
     convolutions: Literal["product", "native"] | None = None
+    scalars: bool | None = None
     score_tile: int | None = None
     threads: int | None = None
     wave: int | None = None
@@ -45,7 +49,11 @@ class Plan:
         for name in ("tile", "score_tile", "threads", "wave"):
             if (value := getattr(self, name)) is not None:
                 object.__setattr__(self, name, whole_number(f"Plan's {name}", value, 1))
-        for name, allowed in (("loop", ("scan", "host")), ("convolutions", ("product", "native"))):
+        for name, allowed in (
+            ("loop", ("scan", "host")),
+            ("convolutions", ("product", "native")),
+            ("scalars", (True, False)),
+        ):
             if (value := getattr(self, name)) not in (None, *allowed):
                 raise ValueError(f"Plan's {name} must be one of {allowed}, but is {value!r}.")
 
@@ -56,6 +64,7 @@ class Settled(NamedTuple):
     tile: int
     loop: str
     convolutions: str
+    scalars: bool
     score_tile: int
     threads: int
     wave: int
@@ -86,6 +95,7 @@ def propose(job: Job, devices: Devices, wanted: Plan) -> Settled:
         tile=tile,
         loop=wanted.loop or ("host" if cpu and native else "scan"),
         convolutions="product" if products else "native",
+        scalars=_as_scalars(job, wanted, cpu and tile >= _LEAST_SCALAR_TILE),
         score_tile=divisor(tile, wanted.score_tile or at_once),
         threads=wanted.threads or min(threads, math.ceil(cells / tile)),
         wave=wanted.wave or job.request.runs,
@@ -95,6 +105,29 @@ def propose(job: Job, devices: Devices, wanted: Plan) -> Settled:
 def divisor(number: int, most: float) -> int:
     """The largest divisor of `number` up to `most`, or 1."""
     return next((d for d in range(min(number, int(most)), 1, -1) if number % d == 0), 1)
+
+
+def _as_scalars(job: Job, wanted: Plan, worthwhile: bool) -> bool:
+    request, params = job.request, job.objective.point.params
+    possible = (
+        request.problem.data is None
+        and not request.solo
+        and scalars.suits(job.objective.gradient(job.batch).jaxpr)
+        and all(scalars.suits(optimizer.update.jaxpr) for optimizer in job.optimizers)
+    )
+    if wanted.scalars and not possible:
+        raise ValueError(
+            "Plan's scalars=True is only for sweeps of plain arithmetic on a few numbers, with no "
+            "data. Leave it out."
+        )
+    if wanted.scalars is None:
+        return (
+            possible
+            and worthwhile
+            and 1 < max(x.size for x in params)
+            and sum(x.size for x in params) <= 4
+        )
+    return wanted.scalars
 
 
 class _Work(NamedTuple):

@@ -23,6 +23,10 @@ _INT, _SEED = jax.ShapeDtypeStruct((), np.int32), jax.ShapeDtypeStruct((), np.ui
 
 # LLVM's level 3 takes twice as long to compile these programs, and they run no faster for it.
 _CPU_OPTIONS = {"xla_backend_optimization_level": 2}
+# This spares a tiny model's loop a copy of each scalar at each step. Later versions do so unasked.
+_SCALAR_OPTIONS = (
+    {"xla_cpu_copy_insertion_use_region_analysis": True} if jax.__version_info__ < (0, 11) else {}
+)
 
 _MOST_CACHED = 64
 _cache: collections.OrderedDict[Any, jax.stages.Compiled] = collections.OrderedDict()
@@ -37,6 +41,9 @@ class Programs:
     def __init__(self, job: Job, plan: Settled, devices: Devices, submit: Submit) -> None:
         self.job, self.plan, self.devices, self._submit = job, plan, devices, submit
         self.width = plan.tile * devices.count
+        self._options = {}
+        if devices.platform == "cpu":
+            self._options = _CPU_OPTIONS | (_SCALAR_OPTIONS if plan.scalars else {})
         self._made: dict[Any, Future[jax.stages.Compiled]] = {}
 
     def gradient(self, rows: PyTree) -> Traced:
@@ -72,7 +79,14 @@ class Programs:
             jax.ShapeDtypeStruct((job.capacity + 2,), np.int32),
         )
         return (
-            functools.partial(kernel.advance, job, gradient, optimizer, self.plan.loop == "scan"),
+            functools.partial(
+                kernel.advance,
+                job,
+                gradient,
+                optimizer,
+                self.plan.loop == "scan",
+                self.plan.scalars,
+            ),
             kernel.row_shapes(job, optimizer),
             (shared, rows, jax.ShapeDtypeStruct((len(kernel.Span._fields),), np.int32)),
         )
@@ -105,17 +119,23 @@ class Programs:
                 donate_argnums=0 if donate else (),
                 keep_unused=True,  # Or one text could stand for programs that read other arguments.
             ).lower(shapes(row, (self.width,), devices.rows), shapes(whole, (), devices.whole))
-            self._made[name] = self._submit(_executable, lowered, devices)
+            self._made[name] = self._submit(_executable, lowered, devices, self._options)
         return self._made[name]
 
 
-def _executable(lowered: jax.stages.Lowered, devices: Devices) -> jax.stages.Compiled:
+def _executable(
+    lowered: jax.stages.Lowered, devices: Devices, options: dict[str, Any]
+) -> jax.stages.Compiled:
     """Compiles `lowered`, unless the very same program has been compiled before."""
     text = lowered.as_text()
-    key = (hashlib.sha256(text.encode()).digest(), lowered.in_tree, lowered.out_tree, *devices.all)
-    compiled = _cache.pop(key, None) or lowered.compile(
-        dict(_CPU_OPTIONS) if devices.platform == "cpu" else None
+    key = (
+        hashlib.sha256(text.encode()).digest(),
+        lowered.in_tree,
+        lowered.out_tree,
+        *devices.all,
+        *options,
     )
+    compiled = _cache.pop(key, None) or lowered.compile(dict(options))
     if "callback" not in text:  # The text does not say which Python function a callback calls.
         _cache[key] = compiled
     while len(_cache) > _MOST_CACHED:

@@ -1,5 +1,6 @@
 """Runs of one group and seed that are on the devices, and move through the steps together."""
 
+import dataclasses
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -15,11 +16,20 @@ from optax_momentum._one_run.leaves import shapes
 from optax_momentum._one_run.objective import Point
 from optax_momentum._one_run.problem import PyTree, count_examples
 
-_EMPTY = -1
+_PADDING_AGE = -1
+
+
+@dataclasses.dataclass
+class _Slot:
+    """A tile, the rows of it that are live, and their cells."""
+
+    tile: Tile
+    rows: np.ndarray
+    cells: np.ndarray
 
 
 class Wave:
-    """Tiles of one width, and the cell in each of their rows.
+    """Tiles of one width. Its methods give the live runs in the order of `cells`.
 
     Attributes:
         step: The step that every live run has reached.
@@ -31,8 +41,7 @@ class Wave:
         self.programs, self.job, self.devices = programs, programs.job, programs.devices
         self.group, self.seed, self.step = group, seed, self.job.first_step
         self._submit, self._data = submit, data
-        self._tiles: list[Tile] = []
-        self._cells: list[np.ndarray] = []
+        self._slots: list[_Slot] = []
         self._seed = self.devices.share(np.uint32(self.job.request.seeds[seed]))
         points = np.full(self.job.capacity + 2, self.job.last_step, np.int32)
         points[: len(self.job.points) + 1] = [self.job.first_step - 1, *self.job.points]
@@ -41,9 +50,10 @@ class Wave:
 
     @property
     def cells(self) -> np.ndarray:
-        """The live cells, in the order in which all other methods give them."""
-        cells = np.concatenate([np.zeros(0, int), *self._cells])
-        return cells[cells != _EMPTY]
+        return np.concatenate([np.zeros(0, int), *(slot.cells for slot in self._slots)])
+
+    def __len__(self) -> int:
+        return sum(len(slot.rows) for slot in self._slots)
 
     def fill(self, start: tuple[Point, PyTree], runs: np.ndarray | Stack) -> None:
         """Takes in parked runs, or begins these cells at `start`."""
@@ -57,15 +67,18 @@ class Wave:
         whole = (devices.share_once(optimizer.init.consts), *devices.share(start))
         program = self.programs.start(self.group).result()
         columns = [job.request.cells.argument(name, runs).astype(float) for name in traced]
-        for rows, real in self._cut(len(runs)):
-            ages = np.where(real, self.step, _EMPTY).astype(np.int32)
-            self._tiles.append(program(devices.spread(([c[rows] for c in columns], ages)), whole))
-            self._cells.append(np.where(real, runs[rows], _EMPTY))
+        for rows, live in self._cut(len(runs)):
+            ages = np.full(len(rows), _PADDING_AGE, np.int32)
+            ages[live] = self.step
+            tile = program(devices.spread(([column[rows] for column in columns], ages)), whole)
+            self._slots.append(_Slot(tile, live, runs[rows[live]]))
 
-    def advance(self, block: Block, on_tile: Callable[[int], object]) -> np.ndarray:
+    def advance(
+        self, block: Block, on_tile: Callable[[int], object]
+    ) -> tuple[np.ndarray, np.ndarray]:
         """Takes the block's steps, and tells `on_tile` of each tile's share of them.
 
-        Returns each live run's new age; see `Tile`.
+        Returns a mask of the runs that diverged, and the step at which each of those did.
         """
         job, devices, rows = self.job, self.devices, shapes(block.rows)
         program, stop = self.programs.advance(self.group, rows).result(), self.step + block.steps
@@ -88,17 +101,18 @@ class Wave:
             ]
         )
 
-        def run(tile: Tile) -> Tile:
+        def run(slot: _Slot) -> int:
             for span in spans:
-                tile = program(tile, (shared, placed, span))
-            tile.age.block_until_ready()
-            return tile
+                slot.tile = program(slot.tile, (shared, placed, span))
+            slot.tile.age.block_until_ready()
+            return block.steps * len(slot.rows)
 
-        for index, future in enumerate([self._submit(run, tile) for tile in self._tiles]):
-            self._tiles[index] = future.result()
-            on_tile(block.steps * np.count_nonzero(self._cells[index] != _EMPTY))
+        for future in [self._submit(run, slot) for slot in self._slots]:
+            on_tile(future.result())
         self.step = stop
-        return self._gather([tile.age for tile in self._tiles])
+        age = self._gather([slot.tile.age for slot in self._slots])
+        last = age[dead := age != stop]
+        return dead, np.where(last < 0, ~last, last)
 
     def score(self, batches: Iterable[PyTree]) -> dict[str, np.ndarray]:
         """Each live run's scores, as the mean over `batches` weighted by their sizes."""
@@ -112,8 +126,8 @@ class Wave:
             whole = (self.programs.score_consts(batch), self._fixed, batch, self._seed, counter)
             program = self.programs.score(batch).result()
             futures = [
-                self._submit(_call, program, (tile.params, tile.state), whole)
-                for tile in self._tiles
+                self._submit(_call, program, (slot.tile.params, slot.tile.state), whole)
+                for slot in self._slots
             ]
             with np.errstate(invalid="ignore", over="ignore"):
                 for name, values in self._gather([f.result() for f in futures]).items():
@@ -127,51 +141,58 @@ class Wave:
 
     def curves(self, which: np.ndarray) -> dict[str, np.ndarray]:
         """The curves of the live runs that the mask `which` picks."""
-        return self._gather([tile.curves for tile in self._tiles], which)
+        return self._gather([slot.tile.curves for slot in self._slots], which)
 
     def stack(self, which: np.ndarray | None = None) -> Stack:
         """A copy of the live runs that the mask `which` picks, or of all."""
         cells = self.cells if which is None else self.cells[which]
-        return Stack(self.group, self.seed, self.step, cells, self._gather(self._tiles, which))
+        return Stack(
+            self.group,
+            self.seed,
+            self.step,
+            cells,
+            self._gather([slot.tile for slot in self._slots], which),
+        )
 
     def drop(self, which: np.ndarray) -> None:
         """Ends the live runs that `which` picks, and repacks the rest if that frees a tile."""
-        for cells, rows in zip(self._cells, self._rows(which), strict=True):
-            cells[rows] = _EMPTY
-        width = self.programs.width
-        counts = np.array([np.count_nonzero(cells != _EMPTY) for cells in self._cells])
-        holed = (counts > 0) & (counts < width)
-        repack = holed.any() and -(-counts[holed].sum() // width) < holed.sum()
-        loose = self.stack(np.repeat(holed, counts)) if repack else None
-        stay = np.flatnonzero(counts == width if repack else counts)
-        self._tiles, self._cells = [self._tiles[i] for i in stay], [self._cells[i] for i in stay]
-        if loose is not None:
+        for slot, mask in zip(self._slots, self._masks(which), strict=True):
+            if mask.any():
+                slot.rows, slot.cells = slot.rows[~mask], slot.cells[~mask]
+        self._slots, width = [s for s in self._slots if len(s.rows)], self.programs.width
+        counts = np.array([len(slot.rows) for slot in self._slots], int)
+        holed = counts < width
+        if (width - counts).sum() >= width:
+            loose = self.stack(np.repeat(holed, counts))
+            self._slots = [slot for slot in self._slots if len(slot.rows) == width]
             self._unstack(loose)
 
     def _cut(self, count: int) -> Iterable[tuple[np.ndarray, np.ndarray]]:
-        """For each tile: its rows among `count`, padded with its first, and which are real."""
-        for first in range(0, count, self.programs.width):
-            rows = np.arange(first, first + self.programs.width)
-            yield np.where(rows < count, rows, first), rows < count
+        """For each tile: which of `count` runs its rows hold, and its live rows.
+
+        Padding is a copy of a real run, so that it computes nothing unusual.
+        """
+        width = self.programs.width
+        for first in range(0, count, width):
+            yield (
+                np.minimum(np.arange(first, first + width), count - 1),
+                np.arange(min(width, count - first)),
+            )
 
     def _unstack(self, stack: Stack) -> None:
-        for rows, real in self._cut(len(stack.cells)):
+        for rows, live in self._cut(len(stack.cells)):
             part = stack.take(rows)
-            part.rows.age[~real] = _EMPTY
-            self._tiles.append(self.devices.spread(part.rows))
-            self._cells.append(np.where(real, part.cells, _EMPTY))
+            part.rows.age[len(live) :] = _PADDING_AGE
+            self._slots.append(_Slot(self.devices.spread(part.rows), live, part.cells[live]))
 
-    def _rows(self, which: np.ndarray | None) -> list[np.ndarray]:
-        """For each tile, the rows of the live runs that `which` picks."""
-        live = [np.flatnonzero(cells != _EMPTY) for cells in self._cells]
-        if which is None:
-            return live
-        masks = np.split(which, np.cumsum([len(rows) for rows in live])[:-1])
-        return [rows[mask] for rows, mask in zip(live, masks, strict=True)]
+    def _masks(self, which: np.ndarray) -> list[np.ndarray]:
+        return np.split(which, np.cumsum([len(slot.rows) for slot in self._slots])[:-1])
 
     def _gather(self, trees: list[PyTree], which: np.ndarray | None = None) -> PyTree:
-        """The picked rows of a tree for each tile, joined on the host."""
-        picks = self._rows(which)
+        """The live rows that `which` picks of a tree for each tile, joined on the host."""
+        picks = [slot.rows for slot in self._slots]
+        if which is not None:
+            picks = [rows[mask] for rows, mask in zip(picks, self._masks(which), strict=True)]
         count, done = sum(map(len, picks)), 0
         joined = jax.tree.map(lambda x: np.empty((count, *x.shape[1:]), x.dtype), trees[0])
         for tree, rows in zip(trees, picks, strict=True):

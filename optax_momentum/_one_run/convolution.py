@@ -12,7 +12,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from optax_momentum._one_run.tracing import inner_jaxprs
+from optax_momentum._one_run.tracing import bind, inner_jaxprs
 
 PRIMITIVE = "conv_general_dilated"
 _MOST_PATCH_BYTES = 8 * 2**20
@@ -36,10 +36,14 @@ def convolutions(jaxpr: Any, reachable: bool = True) -> Iterator[bool]:
             yield from convolutions(inner, reachable and equation.primitive.name == "jit")
 
 
-def as_product(images: jax.Array, kernel: jax.Array, **params: Any) -> jax.Array:
-    """`conv_general_dilated`, computed from patches. Grouped and transposed ones stay native."""
-    if not _is_plain(**params):
-        return jax.lax.conv_general_dilated_p.bind(images, kernel, **params)
+def bind_as_product(equation: Any, operands: list[Any]) -> Any:
+    """A `Binder` that computes convolutions from patches, but for grouped and transposed ones."""
+    if equation.primitive.name == PRIMITIVE and _is_plain(**equation.params):
+        return _product(*operands, **equation.params)
+    return bind(equation, operands)
+
+
+def _product(images: jax.Array, kernel: jax.Array, **params: Any) -> jax.Array:
     image_axes, kernel_axes, out_axes = params["dimension_numbers"]
     images = jnp.transpose(images, (image_axes[0], *image_axes[2:], image_axes[1]))
     kernel = jnp.transpose(kernel, (*kernel_axes[2:], kernel_axes[1], kernel_axes[0]))

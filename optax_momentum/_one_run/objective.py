@@ -11,7 +11,7 @@ import numpy as np
 from optax_momentum._one_run import convolution
 from optax_momentum._one_run.leaves import Arrays, Layout, is_key, shapes, signature
 from optax_momentum._one_run.problem import Problem, PyTree
-from optax_momentum._one_run.tracing import Traced, trace
+from optax_momentum._one_run.tracing import Traced, bind, trace
 from optax_momentum._rule import working_dtype
 
 # Folded into a seed's key. They are far from the small numbers that `init` gets by splitting it.
@@ -87,11 +87,13 @@ class Objective:
         With `products`, convolutions are computed as matrix products.
         """
         loss = self.loss(batch)
-        rules = {convolution.PRIMITIVE: convolution.as_product} if products else {}
+        binder = convolution.bind_as_product if products else bind
 
         def gradient(point: Point, *rest: PyTree) -> tuple[jax.Array, Arrays, Arrays]:
             (value, state), grads = jax.value_and_grad(
-                lambda params: loss(loss.consts, point._replace(params=params), *rest, rules=rules),
+                lambda params: loss(
+                    loss.consts, point._replace(params=params), *rest, binder=binder
+                ),
                 has_aux=True,
             )(point.params)
             return value, [g.conj() for g in grads], state

@@ -1,7 +1,7 @@
 """Users' functions as jaxprs, with the arrays that they close over set apart."""
 
 import dataclasses
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import jax
@@ -10,7 +10,12 @@ from jax.extend.core import Literal
 from optax_momentum._one_run.leaves import Arrays, shapes
 from optax_momentum._one_run.problem import PyTree
 
-Rules = Mapping[str, Callable[..., Any]]
+Binder = Callable[[Any, list[Any]], Any]  # Computes one equation of a jaxpr from its operands.
+
+
+def bind(equation: Any, operands: list[Any]) -> Any:
+    primitive = equation.primitive
+    return primitive.bind(*operands, **primitive.get_bind_params(equation.params))
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -25,9 +30,14 @@ class Traced:
     inputs: tuple[PyTree, ...]
     outputs: PyTree
 
-    def __call__(self, consts: Arrays, *args: PyTree, rules: Rules | None = None) -> PyTree:
-        flat = _replay(self.jaxpr, consts, jax.tree.leaves(args), rules or {})
-        return jax.tree.unflatten(jax.tree.structure(self.outputs), flat)
+    def __call__(self, consts: Arrays, *args: PyTree, binder: Binder = bind) -> PyTree:
+        return self.unflatten(self.replay(consts, jax.tree.leaves(args), binder))
+
+    def replay(self, consts: Arrays, leaves: Arrays, binder: Binder) -> Arrays:
+        return _replay(self.jaxpr, consts, leaves, binder)
+
+    def unflatten(self, outputs: Iterable[Any]) -> PyTree:
+        return jax.tree.unflatten(jax.tree.structure(self.outputs), outputs)
 
     def spread(self, *flags: PyTree) -> tuple[set[Any], PyTree]:
         """Given a flag for each input leaf: the variables that depend on a flagged one, and a
@@ -37,8 +47,7 @@ class Traced:
         for equation in self.jaxpr.eqns:
             if any(is_among(var, reached) for var in equation.invars):
                 reached.update(equation.outvars)
-        outputs = [is_among(var, reached) for var in self.jaxpr.outvars]
-        return reached, jax.tree.unflatten(jax.tree.structure(self.outputs), outputs)
+        return reached, self.unflatten(is_among(var, reached) for var in self.jaxpr.outvars)
 
     def lowered_text(self, platform: str) -> str:
         """The program that this lowers to, without source locations."""
@@ -64,8 +73,8 @@ def inner_jaxprs(equation: Any) -> list[Any]:
     return [getattr(value, "jaxpr", value) for value in values if hasattr(value, "eqns")]
 
 
-def _replay(jaxpr: Any, consts: Sequence[Any], args: Sequence[Any], rules: Rules) -> Arrays:
-    """Evaluates `jaxpr`, with `rules` standing in for the primitives that they name.
+def _replay(jaxpr: Any, consts: Sequence[Any], args: Sequence[Any], binder: Binder) -> Arrays:
+    """Evaluates `jaxpr`, one equation at a time.
 
     Calls to `jit` are inlined, since they too can hide arrays that the user closed over.
     """
@@ -79,11 +88,9 @@ def _replay(jaxpr: Any, consts: Sequence[Any], args: Sequence[Any], rules: Rules
         operands = [read(var) for var in equation.invars]
         with equation.ctx.manager:
             if primitive.name == "jit":
-                out = _replay(params["jaxpr"].jaxpr, params["jaxpr"].consts, operands, rules)
-            elif primitive.name in rules:
-                out = rules[primitive.name](*operands, **params)
+                out = _replay(params["jaxpr"].jaxpr, params["jaxpr"].consts, operands, binder)
             else:
-                out = primitive.bind(*operands, **primitive.get_bind_params(params))
+                out = binder(equation, operands)
         values.update(
             zip(equation.outvars, out if primitive.multiple_results else [out], strict=True)
         )
