@@ -17,10 +17,10 @@ from workloads import Workload
 FORMS = ("vmap + scan", "vmap + steps", "loop + scan", "loop + steps")
 
 
-def batch_order(work: Workload) -> np.ndarray | None:
-    if work.data is None or work.batch_size is None:
-        return None
-    rng, size, needed = np.random.default_rng(0), len(work.data[0]), work.steps * work.batch_size
+def batch_order(size: int, work: Workload, seed: int = 0) -> np.ndarray:
+    """Each step's rows among `size` examples, from a fresh shuffle each epoch."""
+    assert work.batch_size is not None
+    rng, needed = np.random.default_rng(seed), work.steps * work.batch_size
     epochs = [rng.permutation(size) for _ in range(-(-needed // size))]
     return np.concatenate(epochs)[:needed].reshape(work.steps, -1).astype(np.int32)
 
@@ -33,7 +33,7 @@ def sweep(work: Workload, form: str, patience: float) -> tuple[float, bool]:
     began = time.perf_counter()
     wide, scanned = form.startswith("vmap"), form.endswith("scan")
     rates, momenta = (np.float32(x).ravel() for x in np.meshgrid(*work.grid.values()))
-    order = batch_order(work)
+    order = batch_order(len(work.data[0]), work) if work.data and work.batch_size else None
     params, data, eval_data = jax.device_put((work.params, work.data, work.eval_data))
 
     def loss(params: Any, batch: Any) -> jax.Array:

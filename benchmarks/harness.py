@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 
 import jax
 import numpy as np
-from workloads import Workload
+from workloads import Workload, layers
 
 import optax_momentum as om
 
@@ -54,3 +54,18 @@ def table(title: str, header: Sequence[str], rows: Iterable[Sequence[Any]]) -> N
         cells = (f"{x:.3g}" if isinstance(x, float) and x < 1000 else x for x in row)
         cells = (f"{x:,.0f}" if isinstance(x, float) else str(x) for x in cells)
         print(f"| {' | '.join(cells)} |", flush=True)
+
+
+def with_validation(work: Workload) -> om.Problem:
+    """The workload with a fifth of its data held out, and weights that depend on the seed."""
+    assert work.data is not None
+    size = len(work.data[0])
+    held_out, rest = np.split(np.random.default_rng(0).permutation(size), [size // 5])
+    shapes = [weights.shape for weights, _ in work.params]
+    return om.Problem(
+        work.loss,
+        init=lambda key: layers(*shapes, seed=int(jax.random.key_data(key)[-1])),
+        data=tuple(x[rest] for x in work.data),
+        batch_size=work.batch_size,
+        eval_data=tuple(x[held_out] for x in work.data),
+    )

@@ -11,6 +11,7 @@ import sys
 import jax
 import memory
 import sweeps
+import tuning
 import update
 from harness import fresh
 
@@ -20,6 +21,8 @@ BENCHMARKS = {
     "features": sweeps.features,
     "update": update.one_update,
     "memory": memory.scaling,
+    "pruning": tuning.pruning,
+    "tuning": tuning.against_tpe,
 }
 
 

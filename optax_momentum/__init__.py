@@ -3,6 +3,7 @@
 from optax_momentum import theory
 from optax_momentum._entry.sweep import sweep
 from optax_momentum._entry.train import train
+from optax_momentum._entry.tune import tune
 from optax_momentum._many_runs.cells import momentum_range
 from optax_momentum._many_runs.plan import Plan
 from optax_momentum._many_runs.pruning import Pruning
@@ -13,6 +14,7 @@ from optax_momentum._results.concat import concat
 from optax_momentum._results.curves import plot_paths
 from optax_momentum._results.findings import Finding
 from optax_momentum._results.result import Result, load
+from optax_momentum._results.tuning import Tuning
 from optax_momentum._rule import MomentumState, sgd_momentum
 
 __all__ = [
@@ -23,6 +25,7 @@ __all__ = [
     "Pruning",
     "Result",
     "Run",
+    "Tuning",
     "concat",
     "curvature",
     "load",
@@ -32,4 +35,5 @@ __all__ = [
     "sweep",
     "theory",
     "train",
+    "tune",
 ]

@@ -13,6 +13,8 @@ from optax_momentum._one_run.leaves import count_bytes
 
 # In host memory, a wave is copied while it is repacked or saved, and Orbax may copy it again.
 _HOST_COPIES = 3
+# Larger waves gain nothing, unless they spare a pass over a stream or a replay after pruning.
+_AMPLE_WAVE_BYTES = 2**28
 
 
 def default_budget(job: Job, devices: Devices) -> float:
@@ -68,6 +70,8 @@ def fit(job: Job, devices: Devices, wanted: Plan, memory: float | None, submit: 
                 f"Raise memory, or set a smaller {fix}."
             )
     rounds = max(1, int((budget - plan.threads * scratch) // (plan.tile * plan.threads * row)))
+    if cpu and not (wanted.wave or job.request.pruning or callable(job.request.problem.data)):
+        rounds = min(rounds, max(4, _AMPLE_WAVE_BYTES // (plan.tile * plan.threads * row)))
     room = rounds * plan.threads * programs.width
     programs.plan = plan._replace(wave=min(plan.wave, room))
     return programs

@@ -152,7 +152,9 @@ def _cpu_tile(job: Job, products: bool, cells: int, threads: int) -> int:
     even = (shared + operations * _PER_OPERATION) / max(1, each)
     # Several tiles for each thread let diverged runs be packed away, if they are not too narrow.
     tile = min(_AMPLE * even, max(_ENOUGH * even, cells / (4 * threads)))
-    tiles = math.ceil(cells / 2 ** max(0, round(math.log2(tile))) / threads) * threads
+    if tile < 3:  # Without `vmap`, the program is simpler and compiles sooner.
+        return 1
+    tiles = math.ceil(cells / 2 ** round(math.log2(tile)) / threads) * threads
     return math.ceil(cells / tiles)
 
 

@@ -5,6 +5,8 @@ import math
 
 import numpy as np
 
+_LEAST_STEPS = 10
+
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Pruning:
@@ -14,13 +16,14 @@ class Pruning:
     each, the better half goes on. Schedules are not shortened.
 
     Attributes:
-        first: The share of the steps that every run takes before any is judged.
+        first: The share of the steps that every run takes before any is judged. None is
+            judged before step 10.
         grace: A run is not judged before step `grace / (1 − γ)`. Momentum takes about
             1/(1 − γ) steps to get up to speed, so without this a low γ would always look better.
         survivors: At least this many cells run to the end.
     """
 
-    first: float = 1 / 32
+    first: float = 1 / 64
     grace: float = 1.0
     survivors: int = 4
 
@@ -31,8 +34,9 @@ class Pruning:
             )
 
     def rungs(self, steps: int) -> list[int]:
-        halvings = range(1, max(1, math.floor(-math.log2(self.first))) + 1)
-        return sorted({math.ceil(steps * max(self.first, 2**-k)) for k in halvings} - {steps})
+        earliest = max(_LEAST_STEPS, math.ceil(steps * self.first))
+        halves = (math.ceil(steps / 2**k) for k in range(steps.bit_length(), 0, -1))
+        return [step for step in halves if step >= earliest] or [earliest] * (earliest < steps)
 
     def losers(
         self, rung: int, step: int, badness: np.ndarray, running: np.ndarray, momenta: np.ndarray

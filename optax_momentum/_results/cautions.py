@@ -19,10 +19,11 @@ def cautions(trials: Trials, best: int) -> Iterator[Finding]:
 
 
 def edge(trials: Trials, best: int) -> Iterator[Finding]:
-    sides = {}
+    sides, tied = {}, np.flatnonzero(trials.badness == trials.badness[best])
     for name, value in trials.cells.values(best).items():
         axis = trials.cells.axes[name]
-        if is_numeric(axis) and len(axis) > 1:
+        # Where another value does exactly as well, there is no sign of more to gain.
+        if is_numeric(axis) and len(axis) > 1 and np.ptp(trials.cells.codes(name, tied)) == 0:
             if value == axis.min() and value != 0:
                 sides[name] = "low"
             elif value == axis.max() and not (name == "momentum" and value in (0, 1)):

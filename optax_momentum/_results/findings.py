@@ -148,11 +148,12 @@ def _compare(
     steps, old_steps = _steps_to_reach(trials, new, old), _steps_to_reach(trials, old, old)
     level = _level(trials, new, old)
     if level:
-        helped = steps is not None and old_steps is not None and steps < 0.8 * old_steps
+        helped = steps is not None and old_steps is not None and steps < 2 / 3 * old_steps
     else:
         helped = bool(trials.badness[new] < trials.badness[old])
+    verdict = "did not help" if not helped else "helped only in speed" if level else "helped"
     text = (
-        f"{name} {'helped' if helped else 'did not help'}: {trials.facts.metric} "
+        f"{name} {verdict}: {trials.facts.metric} "
         f"{trials.score(new):.4g} against {trials.score(old):.4g} for the best {other} "
         f"({trials.describe(old)}){', too close to call' * level}."
     )

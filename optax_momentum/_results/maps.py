@@ -35,7 +35,8 @@ def draw_map(
     y: str | None,
     curvature: float | None,
     select: dict[str, Any],
-) -> "Figure":
+    mark_best: bool = True,
+) -> tuple["Figure", Any]:
     title = [f"{name}={show(value)}" for name, value in select.items()]
     if "seed" in select:
         if (seed := select.pop("seed")) not in trials.seeds:
@@ -63,7 +64,7 @@ def draw_map(
         figure.colorbar(colours, ax=ax_, extend=open_end, label=f"final {source}{facts.metric}")
     for line in limits:
         ax_.plot(*line[:2], color="black", linestyle=line[2], label=line[3])
-    if (best := trials.best(among)) is not None:
+    if mark_best and (best := trials.best(among)) is not None:
         spot = places.cell == best
         ax_.scatter(
             across.places[places.x[spot]],
@@ -75,8 +76,9 @@ def draw_map(
     across.apply(ax_, "x", 0.04 * listed)
     up.apply(ax_, "y", 0.04 * listed)
     ax_.set_title("; ".join(title), fontsize="medium")
-    add_legend(ax_)
-    return figure
+    if ax_.get_legend_handles_labels()[0]:
+        add_legend(ax_)
+    return figure, ax_
 
 
 def add_legend(ax: Any) -> None:

@@ -89,7 +89,7 @@ class Result:
             **select: One value for any further axis, or for `seed`. Otherwise each place shows the
                 best over further axes, of the mean over seeds.
         """
-        return draw_map(self._trials, ax, x, y, curvature, select)
+        return draw_map(self._trials, ax, x, y, curvature, select)[0]
 
     def plot_history(
         self,

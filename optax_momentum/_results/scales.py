@@ -99,10 +99,10 @@ def colour_scale(scores: np.ndarray, mode: str) -> tuple[Any, str]:
         return colors.Normalize(), "neither"
     best, middle = values[0], values[max(1, (values.size - 1) // 2)]
     # Scores that crowd at the top, as accuracies do, would leave no range for the rest.
-    worst = min(values[-1], middle + (1 if log else 3) * (middle - best))
+    worst = min(values[int(0.95 * values.size)], middle + (1 if log else 3) * (middle - best))
     low, high = sorted((sign * best, sign * worst))
     end = "neither" if worst == values[-1] else "max" if mode == "min" else "min"
     if not log:
         return colors.Normalize(low, high), end
     low, high = np.exp(low), np.exp(high)
-    return (colors.LogNorm if high > 10 * low else colors.Normalize)(low, high), end
+    return (colors.LogNorm if high > 3 * low else colors.Normalize)(low, high), end
