@@ -1,0 +1,63 @@
+import numpy as np
+import pytest
+from problems import bowl, quadratic
+
+import optax_momentum as om
+
+COARSE = {"learning_rate": [0.01, 0.1, 1], "momentum": [0, 0.5]}
+
+
+@pytest.fixture(scope="module")
+def coarse():
+    return om.sweep(quadratic(), COARSE, steps=30)
+
+
+@pytest.mark.parametrize("order", [1, -1])
+def test_a_finer_sweep_joins_a_coarse_one(coarse, order):
+    fine = om.sweep(
+        quadratic(), {"momentum": [0.3, 0.5], "learning_rate": [0.1, 0.2]}, steps=30, history=5
+    )
+    joined = om.concat([coarse, fine][::order])
+    assert joined.dataset.sizes["cell"] == 9  # They share one.
+    assert joined.best.hyperparams == fine.best.hyperparams
+    np.testing.assert_array_equal(joined.best.params, fine.best.params)
+    assert joined.dataset["history"].sel(joined.best.cell).count() == 5
+    assert joined.findings["momentum"].data["helped"]
+    assert joined.steps_spent == coarse.steps_spent + fine.steps_spent
+    assert om.concat([joined, coarse]).best.params is not None
+
+
+def test_the_default_optimizers_arguments_fill_the_gaps(coarse):
+    other = om.sweep(
+        quadratic(), {"effective_learning_rate": 0.5, "nesterov": True}, steps=30, history=0
+    )
+    last = om.concat([coarse, other]).run(cell=6)
+    assert last.hyperparams == {
+        "learning_rate": pytest.approx(0.05),
+        "momentum": 0.9,
+        "nesterov": True,
+    }
+    assert last.loss == other.best.loss
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"steps": 31}, "differ in steps"),
+        ({"seeds": 2}, "differ in seeds"),
+        ({"mode": "max"}, "differ in mode"),
+        (
+            {
+                "problem": om.Problem(bowl().loss, 1.0, evaluate=lambda p: {"p": p}),
+                "metric": "p",
+                "mode": "min",
+            },
+            "differ in metric",
+        ),
+        ({"problem": bowl()}, "not of one problem"),
+    ],
+)
+def test_sweeps_that_cannot_be_compared(coarse, options, message):
+    other = om.sweep(**{"problem": quadratic(), "grid": COARSE, "steps": 30} | options)
+    with pytest.raises(ValueError, match=message):
+        om.concat([coarse, other])
