@@ -29,8 +29,8 @@ class OnlySgd:
             # A parameterized case is named by a number, and keeps its arguments on its class.
             arguments = getattr(item.cls, "_test_params_reprs", {}).get(item.name, "")
             return (
-                item.name.endswith("_sgd")
-                and "noisy" not in item.name
+                (item.name.endswith("_sgd")
+                and "noisy" not in item.name)
                 or "opt_name='sgd'" in arguments
             )
 
@@ -45,7 +45,7 @@ class OnlySgd:
 if __name__ == "__main__":
     optax.sgd = alias.sgd = om.sgd_momentum
     root, plugin = pathlib.Path(optax.__file__).parent, OnlySgd()
-    options = ["-q", "-c", os.devnull, f"--rootdir={root}", "-p", "no:cacheprovider"]
+    options = ["-q", "-rs", "-c", os.devnull, f"--rootdir={root}", "-p", "no:cacheprovider"]
     status = pytest.main([*options, *(str(root / file) for file in FILES)], [plugin])
     if plugin.skipped or not all(plugin.passed.values()):
         sys.exit(f"Every file must run, with no skips: {plugin.passed}, {plugin.skipped} skipped.")

@@ -10,7 +10,7 @@ from harness import REPEATS, fresh, in_turns, table, timed_sweep
 from workloads import OTHERS, WORKLOADS
 
 EVERY = WORKLOADS | OTHERS
-_PATIENCE = 30
+_PATIENCE = 20
 
 
 def ours(name: str, history: int | None = 0) -> float:

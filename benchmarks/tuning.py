@@ -14,7 +14,7 @@ from workloads import WORKLOADS
 import optax_momentum as om
 
 BUDGET = 60
-TUNING_SEEDS = range(7)
+TUNING_SEEDS = range(9)
 Cell = dict[str, float]
 
 

@@ -151,10 +151,9 @@ def _cast(value: Any, dtype: np.dtype) -> jax.Array:
 
 
 def _cast_like(value: jax.Array, gradient: jax.Array) -> jax.Array:
-    """Keeps a weak type weak, so that `params + updates` does not cause a second trace."""
-    if gradient.weak_type and gradient.dtype == jnp.result_type(float):
-        return jax.lax.convert_element_type(value.real, float)
-    return _cast(value, gradient.dtype)
+    """Keeps a Python scalar's type weak, so that `params + updates` does not cause a second trace."""
+    value = _cast(value, gradient.dtype)
+    return jax.lax.full_like(gradient, value) if gradient.weak_type and not value.ndim else value
 
 
 def _value_at(name: str, value: Any, count: jax.Array) -> Any:

@@ -65,7 +65,7 @@ def max_learning_rate(
     if not np.all(np.abs(gamma) <= 1):
         raise ValueError(f"momentum must be from -1 to 1, but is {momentum}.")
     # Under a negative γ, Nesterov's determinant can reach 1 first.
-    with np.errstate(divide="ignore", invalid="ignore"):
+    with np.errstate(divide="ignore", over="ignore"):
         by_trace = np.where(gamma > -0.5, 2 * (1 + gamma) / (1 + 2 * gamma), np.inf)
         by_determinant = np.where(gamma < 0, 1 - 1 / gamma, np.inf)
     return np.where(nesterov, np.minimum(by_trace, by_determinant), 2 * (1 + gamma)) / largest

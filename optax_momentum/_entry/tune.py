@@ -22,7 +22,7 @@ from optax_momentum._rule import sgd_momentum
 _LEAST_BUDGET = 10
 _PROBE_SPAN = 4  # In powers of ten, around the first guess.
 _PROBES = np.arange(-_PROBE_SPAN / 2, _PROBE_SPAN / 2, 0.5)
-_PROBE_SHARE, _FINAL_SHARE = 0.1, 0.4  # Of the budget.
+_PROBE_SHARE, _FINAL_SHARE = 0.1, 0.47  # Of the budget.
 
 
 def tune(
@@ -73,7 +73,7 @@ def tune(
     run = functools.partial(run, steps=steps, plan=plan)
 
     lucky = problem.noisy or problem.init is not None or problem.stateful
-    seeds = max(2, min(8, round(math.sqrt(_FINAL_SHARE * budget / 1.5)))) if lucky else 1
+    seeds = max(2, min(8, round(math.sqrt(_FINAL_SHARE * budget / 1.75)))) if lucky else 1
     places = int(_FINAL_SHARE * budget / seeds) if lucky else 2
     search = Search(
         rate, steps, budget - math.ceil(probes.steps_spent / steps) - places * seeds, lucky

@@ -33,6 +33,7 @@ class Devices:
             )
         self.leader = not self.distributed or jax.process_index() == 0
         self.cores = int(self.agree(joblib.cpu_count()))
+        self._host_only = self.count == 1 and self.platform == "cpu"
         self._mesh = Mesh(np.array(self.all), ("cells",))
         self.rows, self.whole = (
             NamedSharding(self._mesh, spec) if self.count > 1 else SingleDeviceSharding(self.all[0])
@@ -57,8 +58,9 @@ class Devices:
         return int(multihost_utils.process_allgather(np.int32(value)).min())
 
     def spread(self, tree: PyTree) -> PyTree:
-        """Splits each leaf's rows among the devices."""
-        return self._put(tree, self.rows)
+        """Readies each leaf's rows to be split among the devices by a compiled program."""
+        # On one CPU, a program takes NumPy arrays in far less time than `device_put` does.
+        return tree if self._host_only else self._put(tree, self.rows)
 
     def share(self, tree: PyTree) -> PyTree:
         """Copies each leaf to every device."""
@@ -77,7 +79,7 @@ class Devices:
 
     def fetch(self, arrays: Arrays, rows: np.ndarray) -> Arrays:
         """Copies of some rows of each array, on the host of every process."""
-        if self.count == 1 and self.platform == "cpu":
+        if self._host_only:
             return [np.asarray(x).take(rows, axis=0) for x in arrays]
         # Rounded up to a power of two, so that few lengths are compiled.
         padded = np.resize(rows, 1 << max(0, len(rows) - 1).bit_length()).astype(np.int32)

@@ -14,7 +14,7 @@ from optax_momentum._one_run.problem import whole_number
 from optax_momentum._one_run.tracing import inner_jaxprs, is_among
 
 # Work is counted in bytes moved. Each of these was fitted on the benchmark's workloads.
-_PER_OPERATION = 1000  # The cost of launching any operation.
+_PER_OPERATION = 1500  # The cost of launching any operation.
 _PER_MULTIPLY = 0.5  # The cost of a multiply-add in a matrix product.
 _AMPLE, _ENOUGH = 20, 5  # A tile's own work, as a multiple of the work that each tile repeats.
 _SCORING_BYTES = 2**25
@@ -124,7 +124,7 @@ def _as_scalars(job: Job, wanted: Plan, worthwhile: bool) -> bool:
         return (
             possible
             and worthwhile
-            and 1 < max(x.size for x in params)
+            and max(x.size for x in params) > 1
             and sum(x.size for x in params) <= 4
         )
     return wanted.scalars

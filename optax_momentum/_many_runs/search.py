@@ -11,6 +11,7 @@ import numpy as np
 
 _STRIDE = np.array([0.5, 0.67])  # Of the lattice.
 _BLUR = np.array([0.15, 0.4])  # About how far a noisy score says something.
+_APART = 0.5  # The least distance between noisy finalists, in those units.
 _AROUND = np.array([(1, 0), (-1, 0), (0, 1), (0, -1), (1, 1), (-1, -1)])
 
 
@@ -72,7 +73,7 @@ class Search:
         chosen = [int(order[self.points[order, 1] == 0][0])]
         for index in [order[0], int(self.badness.argmin()), *order]:
             gaps = np.linalg.norm((self.points[chosen] - self.points[index]) / _BLUR, axis=1)
-            if gaps.min() > (0.7 if self._noisy else 0) and len(chosen) < count:
+            if gaps.min() > (_APART if self._noisy else 0) and len(chosen) < count:
                 chosen.append(int(index))
         return self.points[chosen]
 

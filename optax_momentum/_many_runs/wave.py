@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from optax_momentum._many_runs.kernel import Shared, Span, Tile
@@ -66,7 +67,9 @@ class Wave:
         optimizer, traced = job.optimizers[self.group], job.groups[self.group].traced
         whole = (devices.share_once(optimizer.init.consts), *devices.share(start))
         program = self.programs.start(self.group).result()
-        columns = [job.request.cells.argument(name, runs).astype(float) for name in traced]
+        columns = [
+            job.request.cells.argument(name, runs).astype(jnp.result_type(float)) for name in traced
+        ]
         for rows, live in self._cut(len(runs)):
             ages = np.full(len(rows), _PADDING_AGE, np.int32)
             ages[live] = self.step

@@ -91,6 +91,8 @@ def overshoot(trials: Trials, best: int) -> Iterator[Finding]:
     share = 0.25 if trials.facts.noisy else 0.1
     floor = max(6 * noise, 1e-4 * abs(curve[0]))
     shot = (rise > share * fall) & (rise > floor) & (fall > floor)
+    if trials.facts.noisy and lowest[-1] > 0:  # A larger loss has larger noise.
+        shot &= np.log(curve / lowest) > 4 * _noise(np.log(curve))
     if shot.any():
         peak = int(np.where(shot, rise, 0).argmax())
         yield Finding(

@@ -57,7 +57,11 @@ def draw_history(
 
 
 def plot_paths(
-    problem: Problem, runs: Run | Mapping[str, Run], ax: "Axes | None" = None
+    problem: Problem,
+    runs: Run | Mapping[str, Run],
+    ax: "Axes | None" = None,
+    *,
+    extent: tuple[float, float, float, float] | None = None,
 ) -> "Figure":
     """Draws runs' paths over the contours of a loss of two parameters.
 
@@ -65,6 +69,7 @@ def plot_paths(
         problem: The problem that was trained. The contours are of its loss on all of its data.
         runs: A run from `om.train(..., path=True)`, or a dict of them by label.
         ax: Where to draw. By default, on a new figure.
+        extent: The left, right, bottom and top. By default, a box around the paths.
     """
     check_problem(problem)
     model = starting_model(problem, 0)
@@ -82,7 +87,7 @@ def plot_paths(
             raise ValueError(f"The run {name!r} has no path. Train it with path=True.")
         leaves = jax.tree.leaves(run.path.params)
         paths[name] = np.hstack([np.reshape(x, (len(x), -1)) for x in leaves]).astype(float)
-    low, high = _frame(list(paths.values()))
+    low, high = _frame(list(paths.values())) if extent is None else np.reshape(extent, (2, 2)).T
     grid = np.stack(np.meshgrid(*np.linspace(low, high, 200).T), axis=-1)
     loss = objective.loss(problem.data)
 

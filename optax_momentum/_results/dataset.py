@@ -60,12 +60,12 @@ def build_dataset(
 
     coords: dict[str, Any]
     if cells.listed is None:
-        dims, coords = list(cells.axes), dict(cells.axes)
+        dims, coords = list(cells.axes), {n: as_coordinate(axis) for n, axis in cells.axes.items()}
     else:
         dims = ["cell"]
         coords = {
             "cell": np.arange(cells.size),
-            **{n: ("cell", cells.column(n)) for n in cells.axes},
+            **{n: ("cell", as_coordinate(cells.column(n))) for n in cells.axes},
         }
     shape = cells.shape
     if seeds is not None:
@@ -77,6 +77,13 @@ def build_dataset(
         for name, values in variables.items()
     }
     return xarray.Dataset(data, coords, facts.to_attrs())
+
+
+def as_coordinate(values: np.ndarray) -> Any:
+    """Left to itself, pandas would take `["a", None]` for strings, and turn `None` into NaN."""
+    import pandas
+
+    return pandas.Index(values, object, tupleize_cols=False) if values.dtype == object else values
 
 
 class Trials:

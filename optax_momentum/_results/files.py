@@ -11,7 +11,7 @@ import numpy as np
 
 from optax_momentum._atomic import replacing
 from optax_momentum._many_runs.cells import label
-from optax_momentum._results.dataset import Facts
+from optax_momentum._results.dataset import Facts, as_coordinate
 
 if TYPE_CHECKING:
     import xarray
@@ -70,7 +70,7 @@ def read(path: str | os.PathLike[str]) -> "xarray.Dataset":
             variable = dataset[name]
             if variable.attrs.get(_AS_JSON):
                 values = np.fromiter(map(json.loads, variable.values), object, variable.size)
-                dataset[name] = (variable.dims, values)
+                dataset[name] = (variable.dims, as_coordinate(values))
             elif variable.dtype.kind not in "biuf":
                 dataset[name] = (variable.dims, np.array(variable.values.tolist(), str))
     except KeyError as error:

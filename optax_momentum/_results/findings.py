@@ -85,7 +85,7 @@ def _winner(trials: Trials, best: int) -> Finding:
         )
         values += f" (effective rate {show(data['effective_learning_rate'])})"
     lines = [
-        f"Best of {cells.size:,} cells after {facts.steps:,} steps ({basis}):",
+        f"Best of {cells.size:,} cell{'s' * (cells.size > 1)} after {facts.steps:,} steps ({basis}):",
         values,
         ", ".join(f"{name} {value:.4g}" for name, value in scores.items()),
     ]

@@ -71,7 +71,7 @@ def test_n_steps_and_then_m_equal_n_plus_m(data):
     assert_allclose(om.train(problem, tx, steps=12, start=best).params, whole.params, rtol=1e-5)
 
 
-def test_bad_arguments():
+def test_bad_arguments(standard_promotion):
     run = om.train(regression(), TX, steps=1)
     with pytest.raises(ValueError, match="start.opt_state.*kind of optimizer"):
         om.train(regression(), optax.adam(0.1), steps=1, start=run)

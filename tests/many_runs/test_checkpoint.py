@@ -15,11 +15,11 @@ import numpy as np
 import optax
 import orbax.checkpoint
 import pytest
+from many_runs import resumable
+from many_runs.resumable import X, sweep
 from problems import assert_same_bits
 
 import optax_momentum as om
-from many_runs import resumable
-from many_runs.resumable import X, sweep
 from optax_momentum._many_runs import driver, wave
 
 RARELY = {"checkpoint_every": 60}

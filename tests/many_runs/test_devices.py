@@ -6,11 +6,11 @@ import sys
 import jax
 import pytest
 import xarray
+from many_runs import spread
 from numpy.testing import assert_allclose
 from problems import bowl
 
 import optax_momentum as om
-from many_runs import spread
 
 
 def launch(devices, *arguments):

@@ -34,14 +34,14 @@ def wide_scoring(**options):
     x = np.linspace(0, 1, 4000, dtype=np.float32)[:, None]
 
     def loss(p, x):
-        return jnp.mean((jnp.tanh(x @ p[:1]) @ p[1:].T) ** 2)
+        return jnp.mean(jnp.sort(jnp.tanh(x @ p[:1]), axis=1) @ p[1:].T)
 
     return om.Problem(loss, np.full((3, 250), 0.01), data=x, batch_size=2, **options)
 
 
 def test_scoring_is_narrowed_and_then_refused():
-    grid, plan = {"learning_rate": np.geomspace(1e-3, 1e-2, 8)}, om.Plan(tile=8)
-    narrow = om.sweep(wide_scoring(), grid, steps=2, memory=6e6, plan=plan)
+    grid, plan = {"learning_rate": np.geomspace(1e-3, 1e-2, 8)}, om.Plan(tile=8, threads=1)
+    narrow = om.sweep(wide_scoring(), grid, steps=2, memory=1e7, plan=plan)
     assert narrow.plan.score_tile == 1
     with pytest.raises(MemoryError, match=r"memory is 1 MB.*mostly for scoring.*eval_batch_size"):
         om.sweep(wide_scoring(), grid, steps=2, memory=1e6, plan=plan)

@@ -6,9 +6,9 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
+from peers.recipes import MOMENTA, RATES, RECIPES, START, gradient
 
 import optax_momentum as om
-from peers.recipes import MOMENTA, RATES, RECIPES, START, gradient
 
 RECORDED = json.loads(pathlib.Path(__file__).with_name("trajectories.json").read_text())
 

@@ -124,7 +124,7 @@ def test_bad_files(result, tmp_path):
 def test_a_version_1_file():
     """It holds the bowl, for 30 steps on two seeds."""
     loaded = om.load(DATA / "result_v1.nc")
-    assert loaded.best.hyperparams == {"learning_rate": 0.1, "momentum": 0.5, "nesterov": True}
+    assert loaded.best.hyperparams == {"learning_rate": 0.1, "momentum": 0.5, "nesterov": False}
     path = numpy_run(lambda p, _: p, 1, steps=30, **loaded.best.hyperparams)
     assert loaded.best.loss == pytest.approx(path[-1] ** 2 / 2, rel=1e-3)
     np.testing.assert_allclose(

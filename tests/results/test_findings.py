@@ -5,6 +5,7 @@ import functools
 import jax.numpy as jnp
 import numpy as np
 import pytest
+import scipy.stats
 from problems import X, Y, bowl, quadratic, regression
 
 import optax_momentum as om
@@ -79,13 +80,21 @@ def test_nesterov_against_heavy_ball(rate, helped):
 
 
 def test_seeds_tell_only_some_cells_apart():
-    found = findings(regression(batch_size=4), [1e-4, 0.049, 0.05, 0.051, 0.9], 0, 60, seeds=5)
-    data = found["seeds"].data
-    assert data["std"] == pytest.approx(np.std(data["scores"], ddof=1))
-    assert {0.049, 0.05, 0.051} > {cell["learning_rate"] for cell in data["ties"]} != set()
-    assert (
-        findings(regression(batch_size=4), [1e-4, 0.05], 0, 60, seeds=5)["seeds"].data["ties"] == []
-    )
+    rates = np.array([1e-4, 0.02, 0.03, 0.05, 0.08])
+    grid = {"learning_rate": [*rates, 0.9], "momentum": 0}
+    result = om.sweep(regression(batch_size=4), grid, steps=60, seeds=5)
+    data, losses = result.findings["seeds"].data, result.dataset["loss"].values[:, 0]
+    best = losses.mean(axis=1).argmin()
+    assert data["std"] == pytest.approx(losses[best].std(ddof=1))
+    alike = {
+        rate
+        for cell, rate in enumerate(rates)
+        if cell != best and scipy.stats.ttest_rel(losses[cell], losses[best]).pvalue > 0.05
+    }
+    assert 0 < len(alike) < len(rates) - 1
+    # The last cell is always far off, but so erratically that the test alone would excuse it.
+    assert scipy.stats.ttest_rel(losses[-1], losses[best]).pvalue > 0.05
+    assert {cell["learning_rate"] for cell in data["ties"]} == alike
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,28 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN = $(VENV)/bin
+
+.PHONY: demo test lint bench
+
+demo: $(VENV)/.demo
+	$(BIN)/python examples/digits.py
+
+test: $(VENV)/.test
+	$(BIN)/python -m pytest -q -n 2
+
+lint: $(VENV)/.lint
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+# For one benchmark: make bench ONLY="sweeps digits_mlp"
+bench: $(VENV)/.bench
+	$(BIN)/python benchmarks/run.py $(ONLY)
+
+$(BIN)/pip:
+	$(PYTHON) -m venv $(VENV)
+
+# Installs the extra of that name. PINS holds any further requirements, such as jax==0.9.2.
+$(VENV)/.%: pyproject.toml | $(BIN)/pip
+	$(BIN)/pip install -q -e ".[$*]" $(PINS)
+	touch $@
