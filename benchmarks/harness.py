@@ -3,6 +3,7 @@
 import concurrent.futures
 import importlib
 import multiprocessing
+import os
 import time
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeVar
@@ -14,7 +15,7 @@ from workloads import Workload, layers
 import optax_momentum as om
 
 T = TypeVar("T")
-REPEATS = 3
+REPEATS = int(os.environ.get("REPEATS", "3"))
 
 
 def fresh(function: Callable[..., T], *args: Any) -> T:
@@ -30,9 +31,9 @@ def _load() -> None:
     jax.devices()
 
 
-def in_turns(*calls: Sequence[Any], repeats: int = REPEATS) -> list[float]:
+def in_turns(*calls: Sequence[Any]) -> list[float]:
     """The median of each `(function, *args)`. They take turns, so that drift hits all alike."""
-    return list(np.median([[fresh(*call) for call in calls] for _ in range(repeats)], axis=0))
+    return list(np.median([[fresh(*call) for call in calls] for _ in range(REPEATS)], axis=0))
 
 
 def as_problem(work: Workload) -> om.Problem:

@@ -1,6 +1,7 @@
 """`om.sweep` against the four hand-written forms, and what its features cost."""
 
 import dataclasses
+import os
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -10,7 +11,7 @@ from harness import REPEATS, fresh, in_turns, table, timed_sweep
 from workloads import OTHERS, WORKLOADS
 
 EVERY = WORKLOADS | OTHERS
-_PATIENCE = 20
+_PATIENCE = float(os.environ.get("PATIENCE", "20"))
 
 
 def ours(name: str, history: int | None = 0) -> float:
@@ -74,7 +75,7 @@ def digits_with_divergence(share: float) -> float:
 def features() -> None:
     def rows() -> Iterator[list[Any]]:
         for name in ("digits_mlp", "fashion_mlp", "fashion_cnn"):
-            base, seconds = in_turns((ours, name, 0), (ours, name, None), repeats=5)
+            base, seconds = in_turns((ours, name, 0), (ours, name, None))
             yield [f"{name}: default history, against none", seconds, base, seconds / base]
         base, seconds = in_turns((digits_with_divergence, 0), (digits_with_divergence, 0.5))
         yield ["digits_mlp: half diverge early, against none", seconds, base, seconds / base]

@@ -1,4 +1,4 @@
-"""An Equinox head on a frozen backbone. The loss closes over the backbone, so all cells share it."""
+"""An Equinox head on a frozen backbone. The loss closes over it, so all cells share one copy."""
 
 import equinox as eqx
 import jax
@@ -32,8 +32,6 @@ grid = {"learning_rate": np.geomspace(1e-3, 1, 7), "momentum": [0, 0.7, 0.9, 0.9
 result = om.sweep(problem, grid, steps=300)
 print(result)
 
-head = result.best.params
-longer = om.train(problem, om.sgd_momentum(**result.best.hyperparams), steps=300, start=result.best)
-print(
-    f"A {type(head).__name__} with loss {result.best.loss:.4g}, and {longer.loss:.4g} after 300 more"
-)
+best = result.best
+longer = om.train(problem, om.sgd_momentum(**best.hyperparams), steps=300, start=best)
+print(f"A {type(best.params).__name__}: loss {best.loss:.4g}, and {longer.loss:.4g} 300 steps on")

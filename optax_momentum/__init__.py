@@ -16,6 +16,7 @@ from optax_momentum._results.findings import Finding
 from optax_momentum._results.result import Result, load
 from optax_momentum._results.tuning import Tuning
 from optax_momentum._rule import MomentumState, sgd_momentum
+from optax_momentum._version import __version__
 
 __all__ = [
     "Finding",
@@ -26,6 +27,7 @@ __all__ = [
     "Result",
     "Run",
     "Tuning",
+    "__version__",
     "concat",
     "curvature",
     "load",

@@ -125,6 +125,7 @@ def sgd_momentum(
             move = -move if convention == "classical" else -rate * move
             return _cast_like(move, gradient), v.astype(velocity.dtype)
 
+        tree: Any
         gradients, tree = jax.tree.flatten_with_path(updates, is_leaf=lambda x: x is None)
         pairs = [
             step(path, gradient, velocity)
@@ -141,7 +142,7 @@ def sgd_momentum(
 
 def working_dtype(*dtypes: DTypeLike) -> np.dtype:
     """The narrowest dtype, from float32 up, that holds each floating dtype given."""
-    wide = [d for d in map(np.dtype, dtypes) if d.kind in "fc" and d.itemsize >= 4]
+    wide = [d for d in (np.dtype(x) for x in dtypes) if d.kind in "fc" and d.itemsize >= 4]
     return np.result_type(np.float32, *wide)
 
 
@@ -151,7 +152,7 @@ def _cast(value: Any, dtype: np.dtype) -> jax.Array:
 
 
 def _cast_like(value: jax.Array, gradient: jax.Array) -> jax.Array:
-    """Keeps a Python scalar's type weak, so that `params + updates` does not cause a second trace."""
+    """Keeps a Python scalar's type weak, so that `params + updates` needs no second trace."""
     value = _cast(value, gradient.dtype)
     return jax.lax.full_like(gradient, value) if gradient.weak_type and not value.ndim else value
 

@@ -63,7 +63,7 @@ def max_learning_rate(
     """
     gamma, largest = _floats(momentum), _positive("curvature", curvature)
     if not np.all(np.abs(gamma) <= 1):
-        raise ValueError(f"momentum must be from -1 to 1, but is {momentum}.")
+        raise ValueError(f"momentum must be from -1 to 1, but is {gamma}.")
     # Under a negative γ, Nesterov's determinant can reach 1 first.
     with np.errstate(divide="ignore", over="ignore"):
         by_trace = np.where(gamma > -0.5, 2 * (1 + gamma) / (1 + 2 * gamma), np.inf)
@@ -82,7 +82,9 @@ def optimal(low: ArrayLike, high: ArrayLike) -> tuple[_Floats, _Floats]:
     """
     small, large = np.sqrt(_positive("low", low)), np.sqrt(_positive("high", high))
     if np.any(small > large):
-        raise ValueError(f"low ({low}) is above high ({high}). Give the smallest curvature first.")
+        raise ValueError(
+            f"low ({low!r}) is above high ({high!r}). Give the smallest curvature first."
+        )
     return 4 / (large + small) ** 2, ((large - small) / (large + small)) ** 2
 
 
@@ -93,5 +95,5 @@ def _floats(value: ArrayLike) -> _Floats:
 def _positive(name: str, value: ArrayLike) -> _Floats:
     array = _floats(value)
     if not np.all(np.isfinite(array) & (array > 0)):
-        raise ValueError(f"{name} must be a positive, finite curvature, but is {value}.")
+        raise ValueError(f"{name} must be a positive, finite curvature, but is {array}.")
     return array

@@ -253,5 +253,5 @@ def test_bad_updates(rate, gradient, message):
 
 
 def test_a_traced_vector_is_refused():
-    with pytest.raises(ValueError, match="om.sweep"):
+    with pytest.raises(ValueError, match=r"om.sweep"):
         jax.jit(lambda rate: om.sgd_momentum(rate).init(0.0))(jnp.ones(2))

@@ -1,10 +1,11 @@
 """From the driver's plain arrays to what users get."""
 
 import dataclasses
-import importlib.metadata
+import importlib
 
 import numpy as np
 
+from optax_momentum._many_runs.cells import label
 from optax_momentum._many_runs.driver import Outcome
 from optax_momentum._many_runs.job import Job
 from optax_momentum._many_runs.table import COMPLETE, STATUSES, Table
@@ -12,7 +13,7 @@ from optax_momentum._one_run.run import Model
 from optax_momentum._results.dataset import Facts, build_dataset
 from optax_momentum._results.result import Result
 
-_LIBRARIES = ("optax-momentum", "jax", "jaxlib", "optax", "numpy", "xarray")
+_LIBRARIES = ("optax_momentum", "jax", "jaxlib", "optax", "numpy", "xarray")
 
 
 class KeptModels:
@@ -64,12 +65,13 @@ def to_result(job: Job, outcome: Outcome, seeded: bool) -> Result:
         steps=request.steps,
         scored_on="no" if problem.data is None else "validation" if held_out else "training",
         noisy=bool(problem.noisy),
+        optimizer=label(request.optimizer),
         default_optimizer=request.default_optimizer,
         untrained=job.objective.params.integers,
         steps_spent=table.spent,
         plan=dataclasses.asdict(outcome.plan),
         device=outcome.hardware,
-        versions={name: importlib.metadata.version(name) for name in _LIBRARIES},
+        versions={name: importlib.import_module(name).__version__ for name in _LIBRARIES},
         notes=outcome.notes,
     )
     seeds = request.seeds if seeded else None

@@ -103,6 +103,7 @@ def train(
         eval_history={name: curve[0, 0] for name, curve in table.eval_curves.items()},
         path=_path(job, table) if path else None,
         gradient_cosines=table.curves["cosine"][0, 0] if zigzag else None,
+        untrained=tuple(job.objective.params.integers),
         _model=KeptModels(job, table)(0, 0),
     )
 

@@ -108,7 +108,7 @@ def _first_guess(problem: Problem, seed: int) -> float:
 def _probe(
     run: Callable[..., Result], guess: float, steps: int, seed: int, allowance: float
 ) -> tuple[Result, float]:
-    """Short runs of plain SGD, moved along until the best is not at an end. Returns its rate too."""
+    """Short runs of plain SGD, moved along until the best is not at an end, and its rate."""
     length = max(1, min(steps // 10, int(allowance / 2 / len(_PROBES))))
     powers, done = math.log10(guess) + _PROBES, []
     # With very few steps, even the shortest probes must be thinned to fit.

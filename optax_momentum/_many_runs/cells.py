@@ -1,5 +1,6 @@
 """The cells of a grid, read from what users write and grouped by the program that they need."""
 
+import collections
 import dataclasses
 import difflib
 import inspect
@@ -8,6 +9,7 @@ import re
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 
@@ -171,7 +173,11 @@ def read_grid(grid: Any, optimizer: Factory) -> Cells:
 
 def plain(value: Any) -> Any:
     """A NumPy or JAX scalar as a Python one, and anything else as it is."""
-    return value.item() if getattr(value, "shape", None) == () else value
+    return (
+        value.item()
+        if isinstance(value, np.generic | np.ndarray | jax.Array) and not value.ndim
+        else value
+    )
 
 
 def label(value: Any) -> Any:
@@ -179,6 +185,15 @@ def label(value: Any) -> Any:
     if value is None or isinstance(value, bool | int | float | str):
         return value
     return getattr(value, "__name__", None) or re.sub(r" at 0x\w+", "", repr(value))
+
+
+def labels(values: np.ndarray) -> list[Any]:
+    """A `label` for each value, numbered where different values have one name, as schedules do."""
+    names = {_identity(value): label(value) for value in values.tolist()}
+    uses = collections.Counter(map(_identity, names.values()))
+    for number, (key, name) in enumerate(names.items()):
+        names[key] = f"{name}#{number}" if uses[_identity(name)] > 1 else name
+    return [names[_identity(value)] for value in values.tolist()]
 
 
 def is_numeric(axis: np.ndarray) -> bool:

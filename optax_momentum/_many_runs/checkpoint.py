@@ -62,56 +62,66 @@ class Checkpoint:
         self._orbax = orbax.Checkpointer(handler, multiprocessing_options=alone)
         self._prefix, self._number, self._saved_at = "", 0, time.monotonic()
 
-    def open(self, job: Job, devices: Devices, wanted: Plan) -> Saved | None:
-        """Claims the folder, or returns what this same sweep left in it."""
+    def open(self, job: Job, devices: Devices, wanted: Plan) -> Saved:
+        """Claims the folder, and returns what this same sweep has left in it, if anything."""
         self.job, self.devices = job, devices
         manifest = self.folder / _MANIFEST
         new = devices.agree(not manifest.exists())
-        if new and devices.leader:
-            fields = {
-                "format": FORMAT,
-                "snapshots": f"snapshot-{secrets.token_hex(8)}-",
-                "platform": devices.platform,
-                "identity": identify(job, devices.platform),
-            }
-            self.folder.mkdir(parents=True, exist_ok=True)
-            with replacing(manifest) as draft:
-                draft.write_text(json.dumps(fields, indent=1))
-        devices.agree(0)  # Waits for the leader.
-        self._prefix = self._check(manifest, compare=not new)
-        self._number = max((n for n, whole, _ in self._snapshots() if whole), default=0)
-        saved = self._restore(wanted) if self._number else None
-        devices.agree(0)  # Nothing is deleted until all have read.
+        with devices.together():
+            if new and devices.leader:
+                fields = {
+                    "format": FORMAT,
+                    "snapshots": f"snapshot-{secrets.token_hex(8)}-",
+                    "platform": devices.platform,
+                    "identity": identify(job, devices.platform),
+                }
+                self.folder.mkdir(parents=True, exist_ok=True)
+                with replacing(manifest) as draft:
+                    draft.write_text(json.dumps(fields, indent=1))
+        with devices.together():
+            if not manifest.exists():
+                raise FileNotFoundError(f"Every process must see the same folder at {self.folder}.")
+            self._prefix = self._check(manifest, compare=not new)
+            self._number = max((n for n, whole, _ in self._snapshots() if whole), default=0)
+            saved = self._restore(wanted) if self._number else Saved(Table.blank(job), wanted, [])
         self._saved_at = time.monotonic()
         return saved
+
+    def release_if_empty(self) -> None:
+        """After an error and before any snapshot, frees the folder for the corrected call."""
+        if self.devices.leader and not self._snapshots():
+            (self.folder / _MANIFEST).unlink()
 
     def due(self) -> bool:
         return time.monotonic() - self._saved_at >= self.every
 
     def save(self, table: Table, plan: Settled) -> None:
         """Writes a new snapshot, and only then deletes the old one."""
-        if self.devices.leader:
-            stacks = {name: _merge(getattr(table, name)) for name in ("parked", "kept")}
-            facts = {
-                "plan": plan._asdict(),
-                "platform": self.devices.platform,
-                "hardware": str(self.devices),
-                "rung": table.rung,
-                "spent": table.spent,
-                "marks": self.job.batches.marks,
-                **{n: [(s.group, s.seed, s.step) for s in listed] for n, listed in stacks.items()},
-            }
-            arrays = {
-                "facts": [np.frombuffer(json.dumps(facts).encode(), np.uint8)],
-                "table": jax.tree.leaves(_columns(table)),
-            }
-            for name, listed in stacks.items():
-                for index, stack in enumerate(listed):
-                    arrays[f"{name}{index}"] = jax.tree.leaves((stack.cells, stack.rows))
-            self._write(
-                {f"{n}_{i}": x for n, xs in arrays.items() for i, x in enumerate(xs) if x.size}
-            )
+        with self.devices.together():
+            if self.devices.leader:
+                self._write(self._pack(table, plan))
         self._saved_at = time.monotonic()
+
+    def _pack(self, table: Table, plan: Settled) -> dict[str, np.ndarray]:
+        """Arrays of no size are left out, since Orbax refuses them."""
+        stacks = {name: _merge(getattr(table, name)) for name in ("parked", "kept")}
+        facts = {
+            "plan": plan._asdict(),
+            "platform": self.devices.platform,
+            "hardware": str(self.devices),
+            "rung": table.rung,
+            "spent": table.spent,
+            "marks": self.job.batches.marks,
+            **{n: [(s.group, s.seed, s.step) for s in listed] for n, listed in stacks.items()},
+        }
+        arrays = {
+            "facts": [np.frombuffer(json.dumps(facts).encode(), np.uint8)],
+            "table": jax.tree.leaves(_columns(table)),
+        }
+        for name, listed in stacks.items():
+            for index, stack in enumerate(listed):
+                arrays[f"{name}{index}"] = jax.tree.leaves((stack.cells, stack.rows))
+        return {f"{n}_{i}": x for n, xs in arrays.items() for i, x in enumerate(xs) if x.size}
 
     def _write(self, arrays: dict[str, np.ndarray]) -> None:
         self._delete_all_but_latest()  # What a killed process left half written.
@@ -165,6 +175,7 @@ class Checkpoint:
             ) from error
 
         def read(name: str, like: Any) -> Any:
+            tree: Any
             leaves, tree = jax.tree.flatten(like)
             return tree.unflatten(
                 np.require(arrays[f"{name}_{i}"], requirements="W")
@@ -173,9 +184,8 @@ class Checkpoint:
                 for i, x in enumerate(leaves)
             )
 
-        table = Table(
-            *read("table", _columns(Table.blank(job))), rung=facts["rung"], spent=facts["spent"]
-        )
+        table = Table(*read("table", _columns(Table.blank(job))))
+        table.rung, table.spent = facts["rung"], facts["spent"]
         for name in ("parked", "kept"):
             for index, (group, seed, step) in enumerate(facts[name]):
                 cells = arrays[f"{name}{index}_0"]

@@ -1,7 +1,10 @@
 """Where arrays live: rows of cells spread over devices, and all else copied to each."""
 
+import collections
+import contextlib
 import functools
-from collections.abc import Callable, Sequence
+import zlib
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -26,6 +29,7 @@ class Devices:
         self.all = _choose(devices)
         self.count, self.platform = len(self.all), self.all[0].platform
         self.local = [d for d in self.all if d.process_index == jax.process_index()]
+        self.per_process = max(collections.Counter(d.process_index for d in self.all).values())
         self.distributed = len(self.local) < self.count
         if self.distributed and len({d.process_index for d in self.all}) < jax.process_count():
             raise ValueError(
@@ -46,9 +50,9 @@ class Devices:
         return f"{kind}, {self.cores} cores" if self.platform == "cpu" else kind
 
     def free_bytes(self) -> int:
-        """The memory that is free on every accelerator."""
+        """The memory that is free on every accelerator. Some allocators do not say."""
         stats = [device.memory_stats() for device in self.local]
-        free = min(s["bytes_limit"] - s["bytes_in_use"] for s in stats)
+        free = min(s["bytes_limit"] - s["bytes_in_use"] if s else 2**50 for s in stats)
         return int(self.agree(free >> 20)) << 20
 
     def agree(self, value: int) -> int:
@@ -56,6 +60,22 @@ class Devices:
         if not self.distributed:
             return value
         return int(multihost_utils.process_allgather(np.int32(value)).min())
+
+    def alike(self, text: str) -> bool:
+        """Whether every process has the same `text`."""
+        code = zlib.crc32(text.encode()) >> 1
+        return self.agree(code) == -self.agree(-code)
+
+    @contextlib.contextmanager
+    def together(self) -> Iterator[None]:
+        """Waits for all processes. If the block fails on one, it fails on all, so none hangs."""
+        try:
+            yield
+        except Exception:
+            self.agree(0)
+            raise
+        if not self.agree(1):
+            raise RuntimeError("Another process of this sweep failed. Its error gives the cause.")
 
     def spread(self, tree: PyTree) -> PyTree:
         """Readies each leaf's rows to be split among the devices by a compiled program."""

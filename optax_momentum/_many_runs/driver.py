@@ -18,6 +18,7 @@ from tqdm import tqdm
 
 from optax_momentum._many_runs.checkpoint import Checkpoint
 from optax_momentum._many_runs.devices import Devices
+from optax_momentum._many_runs.identity import check_processes_agree
 from optax_momentum._many_runs.job import Job
 from optax_momentum._many_runs.memory import fit
 from optax_momentum._many_runs.plan import Plan
@@ -54,11 +55,29 @@ def drive(
     progress: bool | None = None,
 ) -> Outcome:
     """Runs every cell of `job` on every seed."""
-    wanted, notes = plan or Plan(), []
-    if checkpoint and (saved := checkpoint.open(job, devices, wanted)):
-        table, wanted, notes = saved
-    else:
-        table = Table.blank(job)
+    wanted = plan or Plan()
+    if devices.distributed:
+        check_processes_agree(job, devices)
+    if checkpoint is None:
+        return _run(job, devices, Table.blank(job), wanted, memory, None, progress, [])
+    table, wanted, notes = checkpoint.open(job, devices, wanted)
+    try:
+        return _run(job, devices, table, wanted, memory, checkpoint, progress, notes)
+    except Exception:
+        checkpoint.release_if_empty()
+        raise
+
+
+def _run(
+    job: Job,
+    devices: Devices,
+    table: Table,
+    wanted: Plan,
+    memory: float | None,
+    checkpoint: Checkpoint | None,
+    progress: bool | None,
+    notes: list[str],
+) -> Outcome:
     with workers(devices.cores) as compile_later, _bar(job, devices, progress) as bar:
         while True:
             programs = None
@@ -124,7 +143,7 @@ class _Driver:
         changed = bool((table.status == RUNNING).any())
         for target in targets[table.rung :]:
             self._recount()
-            park = np.count_nonzero(table.status == RUNNING) <= self.plan.wave
+            park = int(np.sum(table.status == RUNNING)) <= self.plan.wave
             # The first seed goes last: its parameters are kept, and by then the means are known.
             for seed in reversed(range(len(self.request.seeds))):
                 for wave in self._waves(seed, target):
@@ -214,7 +233,7 @@ class _Driver:
         return wave.score(self.job.batches.scored(self.request.seeds[wave.seed]))
 
     def _record(self, wave: Wave, which: np.ndarray, steps_run: np.ndarray) -> np.ndarray:
-        """Writes down the steps and curves of the runs that `which` picks, and returns their cells."""
+        """Writes down the steps and curves of the runs that `which` picks. Returns their cells."""
         table, points, cells = self.table, self.job.points, wave.cells[which]
         for name, curve in wave.curves(which).items():
             curve = curve[:, : len(points)]

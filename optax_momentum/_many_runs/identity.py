@@ -10,6 +10,7 @@ import jax
 import numpy as np
 
 from optax_momentum._many_runs.cells import label
+from optax_momentum._many_runs.devices import Devices
 from optax_momentum._many_runs.job import Job
 from optax_momentum._one_run.batches import add_to_digest
 from optax_momentum._one_run.tracing import Traced
@@ -24,8 +25,10 @@ def identify(job: Job, platform: str) -> dict[str, str]:
     request, problem, cells = job.request, job.request.problem, job.request.cells
 
     def program(traced: Traced) -> Iterator[Any]:
-        yield traced.lowered_text(platform)
+        yield (text := traced.lowered_text(platform))
         yield traced.consts
+        if "callback" in text:  # The Python behind it is not in the text, so see what it gives.
+            yield traced(traced.consts, *_sample(traced.inputs))
 
     def data() -> Iterator[Any]:
         yield f"{problem.batch_size} {callable(problem.data)}"
@@ -64,6 +67,21 @@ def identify(job: Job, platform: str) -> dict[str, str]:
         "keep": request.keep,
         "prune": str(request.pruning and [float(x) for x in dataclasses.astuple(request.pruning)]),
     }
+
+
+def check_processes_agree(job: Job, devices: Devices) -> None:
+    """Otherwise cells on different hosts would not be paired, and nothing would show it."""
+    parts = identify(job, devices.platform) | {"stream": job.batches.first_digest.hexdigest()}
+    if differing := [name for name, part in parts.items() if not devices.alike(part)]:
+        raise ValueError(
+            f"The processes differ in their {', '.join(differing)}. Each must make the same call "
+            "on the whole of the same data: seed what is random, and do not shard the data."
+        )
+
+
+def _sample(inputs: Any) -> Any:
+    rng = np.random.default_rng(0)
+    return jax.tree.map(lambda x: rng.random(x.shape).astype(x.dtype), inputs)
 
 
 def _digest(parts: Iterable[Any]) -> str:

@@ -69,6 +69,15 @@ class Job:
     def __init__(self, request: Request) -> None:
         _check_room(request, _TABLE_BYTES, {})
         self.request, problem, start = request, request.problem, request.start
+        if (
+            callable(problem.data)
+            and problem.eval_data is None
+            and (request.eval_history or request.pruning)
+        ):
+            raise ValueError(
+                "With a stream as data, eval_history and prune need the problem's eval_data. "
+                "Otherwise each score would read the whole stream again."
+            )
         self.first_step = start.step if start else 0
         self.last_step = self.first_step + request.steps
         seed = request.seeds[-1]  # The driver begins with the last.

@@ -129,7 +129,7 @@ def advance(
     whole: PyTree,
 ) -> Tile:
     """Takes the steps of a span, or without `scan` just the first of them."""
-    shared, rows, span = *whole[:2], Span(*whole[2])
+    shared, rows, span = whole[0], whole[1], Span(*whole[2])
     width, always_check = len(tile.age), as_scalars or job.request.solo
     flags = jax.tree.map(lambda flag: flag and width > 1, varying(job, gradient, optimizer))
     axes = jax.tree.map(lambda flag: 0 if flag else None, flags)
@@ -198,7 +198,7 @@ def score(scores: Traced, at_once: int, rows: PyTree, whole: PyTree) -> dict[str
     consts, fixed, *rest = whole
 
     def one(row: PyTree) -> dict[str, jax.Array]:
-        return scores(consts, Point(*row, fixed), *rest)
+        return scores(consts, Point(row[0], row[1], fixed), *rest)
 
     width = len(rows[0][0])
     if width == 1:

@@ -20,7 +20,7 @@ _AMPLE_WAVE_BYTES = 2**28
 def default_budget(job: Job, devices: Devices) -> float:
     """The bytes that each device may use."""
     if devices.platform == "cpu":
-        return max(1e9, 125e6 * devices.cores) / len(devices.local)
+        return max(1e9, 125e6 * devices.cores) / devices.per_process
     inputs = (job.batches.data, job.batches.eval_batch, job.loss.consts, job.objective.point)
     return 0.8 * (devices.free_bytes() - count_bytes(inputs))
 
@@ -34,7 +34,7 @@ def fit(job: Job, devices: Devices, wanted: Plan, memory: float | None, submit: 
     cpu = devices.platform == "cpu"
     budget = default_budget(job, devices) if memory is None else memory
     if cpu and memory is not None:
-        budget /= len(devices.local)
+        budget /= devices.per_process
     budget -= 2 * count_bytes(job.batches.rows)
     row = max(count_bytes(kernel.row_shapes(job, optimizer)) for optimizer in job.optimizers)
     row *= _HOST_COPIES if cpu else 1

@@ -78,7 +78,7 @@ def propose(job: Job, devices: Devices, wanted: Plan) -> Settled:
     products = wanted.convolutions == "product" if wanted.convolutions else products
     native = bool(list(convolutions(job.objective.gradient(job.batch, products).jaxpr)))
     cells = math.ceil(max(len(group.cells) for group in job.groups) / devices.count)
-    threads = wanted.threads or (max(1, devices.cores // len(devices.local)) if cpu else 1)
+    threads = wanted.threads or (max(1, devices.cores // devices.per_process) if cpu else 1)
     if wanted.tile:
         tile = wanted.tile
     elif not cpu:  # A pruned sweep needs several tiles, or repacking would save nothing.

@@ -34,7 +34,7 @@ class _Walk:
 
 
 class Search:
-    """Ask for points, and tell their badness. Only the order of the scores matters, not their scale.
+    """Ask for points, and tell their badness. Only the order of the scores matters.
 
     Args:
         rate: A good learning rate for plain SGD over a short run.

@@ -97,8 +97,9 @@ class Wave:
         starts = range(self.step, stop) if self.programs.plan.loop == "host" else [self.step]
         spans = devices.share(
             [
-                np.int32(
-                    Span(self.step, start, stop, np.searchsorted(job.points, start), job.last_step)
+                np.array(
+                    Span(self.step, start, stop, job.points.searchsorted(start), job.last_step),
+                    np.int32,
                 )
                 for start in starts
             ]

@@ -27,7 +27,7 @@ _SETTINGS = (
 def workers(count: int) -> Iterator[Submit]:
     """Yields `submit(function, *args)`.
 
-    The caller's thread only waits on futures, and leaving drops what is queued, so Ctrl-C is prompt.
+    The caller only waits on futures, and leaving drops what is queued, so Ctrl-C is prompt.
     """
     settings: list[tuple[Any, Any]] = [(setting, setting.value) for setting in _SETTINGS]
 

@@ -47,12 +47,14 @@ class Batches:
         data: The arrays that blocks refer to, if any.
         rows: The shapes of the first block's rows.
         eval_batch: The shapes of the first batch that is scored.
+        first_digest: Of the first batch of each stream.
         marks: For each seed, a stream's running digest after its first and its furthest batch.
     """
 
     def __init__(self, problem: Problem, steps: int, first_seed: int) -> None:
         self.problem, self.steps = problem, steps
         self.marks: dict[int, dict[int, str]] = {}
+        self.first_digest = hashlib.sha256()
         self._opened: dict[tuple[str, int], Iterator[PyTree]] = {}
         self.data = None if callable(problem.data) else problem.data
         self.rows = None
@@ -108,6 +110,7 @@ class Batches:
         first = next(stream, None)
         if first is None:
             raise ValueError(f"The stream {name}({seed}) gave no batches.")
+        add_to_digest(self.first_digest, first)
         self._opened[name, seed] = itertools.chain([first], stream)
         return first
 

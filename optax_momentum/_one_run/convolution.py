@@ -1,7 +1,7 @@
 """Small convolutions as matrix products.
 
 On CPU, XLA runs a convolution's gradient many times slower inside a loop, and slower again under
-`vmap`. A product of patches and kernel has neither trouble, and wins while its patches fit in cache.
+`vmap`. A product of patches and kernel has neither trouble, and wins while it fits in cache.
 """
 
 import itertools

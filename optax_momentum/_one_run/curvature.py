@@ -33,8 +33,7 @@ def curvature(problem: Problem, *, seed: int = 0, batches: int | None = None) ->
     Args:
         problem: What to measure.
         seed: The seed of the starting point, and of the keys of a stochastic loss.
-        batches: Use only this many batches, from the front. By default it is all of an array and
-            16 of a stream.
+        batches: Use only this many batches. By default it is all of an array, and 16 of a stream.
 
     Example:
         >>> round(curvature(Problem(lambda p: p[0] ** 2 + 50 * p[1] ** 2, np.ones(2))))
@@ -62,6 +61,14 @@ class Surface:
         if callable(problem.data):
             source = Batches(problem, 0, seed).stream("data", seed)
             batches = batches or _STREAM_BATCHES
+        elif batches and (
+            size := problem.batch_size
+        ):  # Shuffled, since the data may be sorted by class.
+            rows = np.random.default_rng(seed).permutation(count_examples(problem.data))[
+                : batches * size
+            ]
+            sample = jax.tree.map(lambda x: x[rows], problem.data)
+            source = in_order(sample, size)
         else:
             source = in_order(problem.data, problem.batch_size)
         # Copied, since loaders may reuse their buffers.
@@ -114,7 +121,8 @@ class Surface:
             loss, *trees = self._programs[kind](
                 direction, self._point, batch, self._seed, np.int32(count)
             )
-            for index, part in enumerate([float(loss), *map(_to_vector, trees)]):
+            parts: list[Any] = [float(loss), *map(_to_vector, trees)]
+            for index, part in enumerate(parts):
                 total[index] += part * (count_examples(batch) / examples)
         return total[0], total[1], total[2]
 

@@ -34,9 +34,11 @@ class Layout:
     def of(cls, tree: PyTree, *, trained: bool = False) -> "Layout":
         """With `trained`, `tree` holds parameters, among which a Python integer is a setting."""
         slots = []
-        for path, node in jax.tree.leaves_with_path(tree, is_leaf=_is_equinox):
+        nodes = jax.tree.leaves_with_path(tree, is_leaf=lambda x: _is_equinox(x) or _is_vector(x))
+        for path, node in nodes:
             # Equinox keeps settings, such as a dropout rate, as Python numbers among its leaves.
             numbers = () if _is_equinox(node) else (float, complex) + (int, bool) * (not trained)
+            node = [float(x) for x in node] if trained and _is_vector(node) else node
             for rest, leaf in jax.tree.leaves_with_path(node):
                 name = jax.tree_util.keystr(path + rest)
                 if type(leaf) not in numbers and not is_array(leaf):
@@ -127,6 +129,11 @@ def count_bytes(tree: PyTree) -> int:
 
 def _is_equinox(node: Any) -> bool:
     return any(c.__module__.partition(".")[0] == "equinox" for c in type(node).__mro__)
+
+
+def _is_vector(node: Any) -> bool:
+    """Whether `node` is like `(-1.2, 1)`, where the 1 is surely meant as 1.0."""
+    return type(node) in (list, tuple) and {type(x) for x in node} == {int, float}
 
 
 def _astype(leaf: Any, dtype: np.dtype) -> Any:

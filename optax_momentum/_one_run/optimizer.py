@@ -51,7 +51,8 @@ class Optimizer:
             updates, new_state = build(values).update(
                 tree(grads), self.layout.join([], opt_state), tree(params), value=loss
             )
-            moves = jax.tree.structure(tree(params)).flatten_up_to(updates)
+            structure: Any = jax.tree.structure(tree(params))
+            moves = structure.flatten_up_to(updates)
             return [
                 param if move is None else param + move.astype(param.dtype)
                 for param, move in zip(params, moves, strict=True)
@@ -67,7 +68,7 @@ class Optimizer:
             if not traced:
                 raise
             raise TypeError(
-                f"optimizer needs a concrete value, but the axes {list(traced)} are traced, so that "
+                f"optimizer needs a concrete value, but the axes {list(traced)} are traced so that "
                 "their cells can run at once. For a schedule, multiply one that peaks at 1: "
                 "`lambda step: learning_rate * optax.warmup_cosine_decay_schedule(0, 1, ...)(step)`"
                 ". For a branch, use jnp.where, or make the axis integers, bools or strings."

@@ -46,6 +46,7 @@ class Run:
         path: The parameters and velocity along the way, if that was asked for.
         gradient_cosines: The cosine between the gradient and the one before it, at each of
             `history_steps`, if `zigzag` was asked for.
+        untrained: The integer leaves of the parameters, which passed through.
     """
 
     status: str
@@ -59,6 +60,7 @@ class Run:
     cell: dict[str, Any] = dataclasses.field(default_factory=dict)
     path: Path | None = None
     gradient_cosines: np.ndarray | None = None
+    untrained: tuple[str, ...] = ()
     _model: Model | None = None
 
     @property
@@ -97,6 +99,8 @@ class Run:
         fields = {**self.hyperparams, "status": self.status, "step": self.step, **self.scores}
         if self.zigzag is not None:
             fields["zigzag"] = self.zigzag
+        if self.untrained:
+            fields["untrained"] = self.untrained
         listing = (
             f"{k}={v:.4g}" if isinstance(v, float) else f"{k}={v!r}" for k, v in fields.items()
         )

@@ -53,7 +53,7 @@ def _check_alike(parts: list[Trials]) -> None:
             "mode": part.facts.mode,
             "scores": part.facts.scores,
             "data that they were scored on": part.facts.scored_on,
-            "optimizers": "default" if part.facts.default_optimizer else "custom",
+            "optimizer": part.facts.optimizer,
         }
 
     for part in parts[1:]:
@@ -75,7 +75,7 @@ def _check_alike(parts: list[Trials]) -> None:
 
 
 def _columns(parts: list[Trials]) -> dict[str, list[Any]]:
-    """Each cell's values. Where the axes differ, the default optimizer's arguments serve for all."""
+    """Each cell's values. Where the axes differ, they are the optimizer's arguments."""
     default = parts[0].facts.default_optimizer
     alike = all(set(part.facts.axes) == set(parts[0].facts.axes) for part in parts)
     named = [part.facts.axes if alike else part.cells.argument_names(default) for part in parts]

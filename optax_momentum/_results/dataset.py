@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from optax_momentum._many_runs.cells import Cells, label
+from optax_momentum._many_runs.cells import Cells, label, labels
 from optax_momentum._many_runs.table import badness
 
 if TYPE_CHECKING:
@@ -26,6 +26,7 @@ class Facts:
     steps: int
     scored_on: str
     noisy: bool
+    optimizer: str
     default_optimizer: bool
     untrained: list[str]
     steps_spent: int
@@ -160,9 +161,14 @@ class Trials:
             raise ValueError(f"No cell has all of {dict(values)}.")
         return mask
 
+    def named(self, cell: int, values: dict[str, Any]) -> dict[str, Any]:
+        """A cell's `values`, with labels in the place of objects."""
+        axes = {n: axis for n, axis in self.cells.axes.items() if axis.dtype == object}
+        return values | {n: labels(axis)[self.cells.codes(n, cell)] for n, axis in axes.items()}
+
     def describe(self, cell: int) -> str:
         """A cell's values, without the axes that are the same in all."""
-        values = self.cells.values(cell)
+        values = self.named(cell, self.cells.values(cell))
         varied = {n: v for n, v in values.items() if len(self.cells.axes[n]) > 1} or values
         return ", ".join(f"{name}={show(value)}" for name, value in varied.items())
 
@@ -172,3 +178,7 @@ def show(value: Any) -> str:
     if not isinstance(value, float):
         return str(label(value))
     return f"{value:.{3 + int(-np.log10(1 - value)) if 0.99 < value < 1 else 4}g}"
+
+
+def count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'s' * (number != 1)}"

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from optax_momentum._atomic import replacing
-from optax_momentum._many_runs.cells import label
+from optax_momentum._many_runs.cells import labels
 from optax_momentum._results.dataset import Facts, as_coordinate
 
 if TYPE_CHECKING:
@@ -30,7 +30,7 @@ def write(dataset: "xarray.Dataset", path: str | os.PathLike[str]) -> None:
     stored = dataset.assign_attrs({_FORMAT_KEY: FORMAT})
     for name, axis in dataset.coords.items():
         if axis.dtype == object:  # Such as [None, 1.0], which netCDF has no type for.
-            texts = np.array([json.dumps(label(value)) for value in axis.values])
+            texts = np.array([json.dumps(label) for label in labels(axis.values)])
             stored = stored.assign_coords({name: (axis.dims, texts, {_AS_JSON: 1})})
     encoding: dict[Any, dict[str, Any]] = {
         _escape(name): {"dtype": "S1", "zlib": True} if name == "status" else {"fletcher32": True}

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from optax_momentum._results.dataset import Trials, show
+from optax_momentum._results.dataset import Trials, count, show
 
 
 @dataclasses.dataclass(frozen=True)
@@ -63,7 +63,7 @@ def no_winner(trials: Trials) -> Finding:
 def _winner(trials: Trials, best: int) -> Finding:
     facts, cells = trials.facts, trials.cells
     scores = {name: float(trials[name][best].mean()) for name in facts.scores}
-    data = {
+    data: dict[str, Any] = {
         "hyperparams": trials.hyperparams(best),
         "scores": scores,
         "metric": facts.metric,
@@ -73,7 +73,7 @@ def _winner(trials: Trials, best: int) -> Finding:
     basis = f"{'lowest' if facts.mode == 'min' else 'highest'} {facts.metric}"
     basis += f" on {facts.scored_on} data" if facts.scored_on != "no" else " in training"
     basis += f", mean of {len(trials.seeds)} seeds" * (len(trials.seeds) > 1)
-    values = ", ".join(f"{k}={show(v)}" for k, v in trials.hyperparams(best).items())
+    values = ", ".join(f"{k}={show(v)}" for k, v in trials.named(best, data["hyperparams"]).items())
     momentum = float(cells.momenta(best))
     if (
         facts.default_optimizer
@@ -85,7 +85,7 @@ def _winner(trials: Trials, best: int) -> Finding:
         )
         values += f" (effective rate {show(data['effective_learning_rate'])})"
     lines = [
-        f"Best of {cells.size:,} cell{'s' * (cells.size > 1)} after {facts.steps:,} steps ({basis}):",
+        f"Best of {count(cells.size, 'cell')} after {count(facts.steps, 'step')} ({basis}):",
         values,
         ", ".join(f"{name} {value:.4g}" for name, value in scores.items()),
     ]
@@ -151,17 +151,20 @@ def _compare(
         helped = steps is not None and old_steps is not None and steps < 2 / 3 * old_steps
     else:
         helped = bool(trials.badness[new] < trials.badness[old])
-    verdict = "did not help" if not helped else "helped only in speed" if level else "helped"
+    verdict = "helped" if helped else "did not help"
+    if level:
+        verdict += " only in speed" if helped else " measurably"
+    survivor = " to survive pruning" * bool(trials.any_seed("pruned")[theirs].any())
     text = (
         f"{name} {verdict}: {trials.facts.metric} "
-        f"{trials.score(new):.4g} against {trials.score(old):.4g} for the best {other} "
+        f"{trials.score(new):.4g} against {trials.score(old):.4g} for the best {other}{survivor} "
         f"({trials.describe(old)}){', too close to call' * level}."
     )
     if old_steps is not None:
         text += (
             " It never reached that run's final training loss."
             if steps is None
-            else f" It reached that run's final training loss in {steps:,} steps, against {old_steps:,}."
+            else f" It reached that run's final training loss by step {steps:,}, not {old_steps:,}."
         )
     data = {
         "helped": helped,
@@ -212,8 +215,10 @@ def _seeds(trials: Trials, best: int) -> Iterator[Finding]:
     ties = others[_like(trials, best, others)].tolist()
     spread = float(scores.std(ddof=1))
     text = f"Over seeds, the winner's {metric} is {scores.mean():.4g} +/- {spread:.2g} (s.d.). "
-    if ties:
-        text += f"Paired by seed, {len(ties):,} other cell{'s' * (len(ties) > 1)} cannot be told from it: "
+    if not np.ptp(trials[metric][[best, *others]], axis=1).any():
+        text += "The seeds changed nothing: for that, give the problem init, batch_size or keys."
+    elif ties:
+        text += f"Paired by seed, {count(len(ties), 'other cell')} cannot be told from it: "
         text += "; ".join(map(trials.describe, ties[:2])) + ("; ..." if len(ties) > 2 else ".")
     elif others.size:
         text += "Paired by seed, it beats every other cell."
@@ -225,10 +230,10 @@ def _like(trials: Trials, best: int, others: np.ndarray) -> np.ndarray:
     """Which of `others` a paired t-test, two-sided at 5%, cannot tell from `best`."""
     from scipy.special import stdtrit  # Slow to load.
 
-    scores, count = trials[trials.facts.metric], len(trials.seeds)
+    scores, seeds = trials[trials.facts.metric], len(trials.seeds)
     gaps = (scores[others] - scores[best]) * (1 if trials.facts.mode == "min" else -1)
     with np.errstate(over="ignore", invalid="ignore"):
-        margin = stdtrit(count - 1, 0.975) * gaps.std(axis=1, ddof=1) / np.sqrt(count)
-        # One huge loss inflates the test's variance, and would excuse a cell that is always far off.
+        margin = stdtrit(seeds - 1, 0.975) * gaps.std(axis=1, ddof=1) / np.sqrt(seeds)
+        # One huge loss inflates the variance, and would excuse a cell that is always far off.
         always_far = gaps.min(axis=1) > 5 * scores[best].std(ddof=1)
         return np.asarray((gaps.mean(axis=1) <= margin) & ~always_far)

@@ -53,6 +53,8 @@ def draw_map(
     limits = [] if curvature is None else _stability_limits(trials, among, across, up, curvature)
 
     figure, ax_ = canvas(ax)
+    from matplotlib import patheffects
+
     norm, open_end = colour_scale(places.score, facts.mode)
     style = {"norm": norm, "cmap": "viridis_r" if facts.mode == "min" else "viridis"}
     if norm.vmin is not None:  # A log scale would drop a loss of exactly 0.
@@ -61,9 +63,15 @@ def draw_map(
     colours = (_scatter if listed else _heat_map)(ax_, places, across, up, style)
     if np.isfinite(places.score).any():
         source = "" if facts.scored_on == "no" else f"{facts.scored_on} "
-        figure.colorbar(colours, ax=ax_, extend=open_end, label=f"final {source}{facts.metric}")
-    for line in limits:
-        ax_.plot(*line[:2], color="black", linestyle=line[2], label=line[3])
+        bar = figure.colorbar(
+            colours, ax=ax_, extend=open_end, label=f"final {source}{facts.metric}"
+        )
+        if bar.ax.get_yscale() == "log" and norm.vmax < 10 * norm.vmin:
+            bar.ax.yaxis.set_major_formatter("{x:g}")
+            bar.ax.yaxis.set_minor_formatter("{x:g}")
+    for xs, ys, dashes, name in limits:
+        outline = [patheffects.withStroke(linewidth=3, foreground="white")]
+        ax_.plot(xs, ys, color="black", linestyle=dashes, label=name, path_effects=outline)
     if mark_best and (best := trials.best(among)) is not None:
         spot = places.cell == best
         ax_.scatter(
@@ -176,7 +184,7 @@ def _stability_limits(
             "curvature needs a map of a learning rate above 0 against a momentum below 1, but "
             f"this one is of {across.name!r} against {up.name!r}."
         )
-    places = np.geomspace(*momentum.edges()[[0, -1]], 200)
+    places = np.geomspace(momentum.edges()[0], momentum.edges()[-1], 200)
     momenta, axes = np.maximum(1 - places, -1), trials.cells.axes
     rules = set(trials.cells.column("nesterov")[among].tolist()) if "nesterov" in axes else {False}
     lines = []

@@ -133,6 +133,7 @@ class Result:
             eval_history={name: trials[curve][cell, seed] for name, curve in curves.items()},
             hyperparams=trials.hyperparams(cell),
             cell={"cell": cell} if "cell" in self.dataset.dims else trials.cells.values(cell),
+            untrained=tuple(trials.facts.untrained),
             _model=self._models(cell, seed) if self._models else None,
         )
 

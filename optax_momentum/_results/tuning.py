@@ -8,7 +8,7 @@ import numpy as np
 
 from optax_momentum._one_run.run import Run
 from optax_momentum._results import cautions, report
-from optax_momentum._results.dataset import Trials, show
+from optax_momentum._results.dataset import Trials, count, show
 from optax_momentum._results.findings import Finding
 from optax_momentum._results.maps import WINNER, add_legend, draw_map
 from optax_momentum._results.result import Result
@@ -58,7 +58,7 @@ class Tuning:
         spent = (
             f"Spent {self.steps_spent:,} of {self.budget:,} steps, on {probes.cells.size} probes, "
             f"{trials.cells.size} trials, and {finalists.cells.size} finalists on "
-            f"{len(finalists.seeds)} fresh seed{'s' * (len(finalists.seeds) > 1)}."
+            f"{count(len(finalists.seeds), 'fresh seed')}."
         )
         found += [
             Finding("spent", spent, {"steps": self.steps_spent, "budget": self.budget}),
@@ -68,7 +68,7 @@ class Tuning:
         return {finding.kind: finding for finding in found}
 
     def plot(self, ax: "Axes | None" = None) -> "Figure":
-        """Draws every trial, coloured by its score, with the probes, finalists and winner marked."""
+        """Draws every trial in the colour of its score, and marks the probes and finalists."""
         figure, ax_ = draw_map(self.trials._trials, ax, None, None, None, {}, mark_best=False)
         probes, finalists = (
             np.array([r.dataset["learning_rate"], 1 - r.dataset["momentum"]])
@@ -96,7 +96,7 @@ def _listing(kind: str, trials: Trials, title: str) -> Finding:
     )
     lines = [f"{title} (momentum | learning_rate:{metric}):"]
     for momentum in np.unique(momenta).tolist():
-        cells = sorted(np.flatnonzero(momenta == momentum), key=lambda cell: rates[cell])
+        cells = sorted(np.flatnonzero(momenta == momentum).tolist(), key=lambda cell: rates[cell])
         scores = (
             "diverged" if trials.any_seed("diverged")[c] else f"{trials.score(c):.3g}"
             for c in cells

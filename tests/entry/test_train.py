@@ -73,7 +73,7 @@ def test_n_steps_and_then_m_equal_n_plus_m(data):
 
 def test_bad_arguments(standard_promotion):
     run = om.train(regression(), TX, steps=1)
-    with pytest.raises(ValueError, match="start.opt_state.*kind of optimizer"):
+    with pytest.raises(ValueError, match=r"start.opt_state.*kind of optimizer"):
         om.train(regression(), optax.adam(0.1), steps=1, start=run)
     with pytest.raises(ValueError, match="other shapes"):
         om.train(quadratic(), TX, steps=1, start=run)

@@ -81,6 +81,11 @@ def test_it_moves_on_when_the_curvature_misleads(factor):
     assert "edge" not in tuned.findings
 
 
+def test_data_that_is_sorted_is_not_taken_for_flat():
+    problem = regression(data=(X, np.where(np.arange(len(Y)) < 8, 0, Y)), batch_size=2)
+    assert om.tune(problem, steps=20, budget=10).best.loss < np.mean(problem.data[1] ** 2)
+
+
 def test_another_metric():
     problem = om.Problem(jnp.square, 1.0, evaluate=lambda p: {"near": -jnp.abs(p - 0.5)})
     assert om.tune(problem, steps=20, metric="near", mode="max").best.params == pytest.approx(

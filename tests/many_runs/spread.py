@@ -9,6 +9,7 @@ import sys
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
 
 import optax_momentum as om
 from optax_momentum._many_runs import programs
@@ -45,7 +46,12 @@ if __name__ == "__main__":
         assert not talk, talk
     again = sweep(checkpoint=folder)
     assert again.dataset.equals(result.dataset)
-    if not cluster:
+    if cluster:
+        with pytest.raises(ValueError, match="processes differ in their starting point"):
+            om.sweep(om.Problem(jnp.square, float(cluster[1])), GRID, steps=1)
+        with pytest.raises((FileNotFoundError, RuntimeError), match=r"same folder|Another process"):
+            sweep(checkpoint=f"{folder}{cluster[1]}")
+    else:
         assert sweep(devices=jax.devices()[1:]).dataset.attrs["device"].startswith("3 x")
         with jax.default_device(jax.devices()[2]):
             assert sweep().dataset.attrs["device"].startswith("1 x")

@@ -45,10 +45,11 @@ def interrupted(after):
             raise KeyboardInterrupt
         return advance(*args)
 
-    with pytest.MonkeyPatch.context() as patch, pytest.raises(KeyboardInterrupt):
+    with pytest.MonkeyPatch.context() as patch:
         patch.setattr(wave.Wave, "advance", fragile)
         patch.setattr(driver._Driver, "_pace", lambda *_: 5)
-        yield
+        with pytest.raises(KeyboardInterrupt):
+            yield
 
 
 @pytest.fixture(scope="module")
@@ -117,7 +118,7 @@ def test_a_full_disk(tmp_path, unbroken, monkeypatch):
 
     with monkeypatch.context() as patch:
         patch.setattr(orbax.checkpoint.Checkpointer, "save", fills_up)
-        with pytest.raises(OSError, match="make the same call again.*No space"):
+        with pytest.raises(OSError, match=r"make the same call again.*No space"):
             sweep(checkpoint=tmp_path, checkpoint_every=0)
     assert (latest(tmp_path), len(list(tmp_path.iterdir()))) == (3, 2)
     assert_same_bits(sweep(checkpoint=tmp_path, **RARELY), unbroken)
@@ -164,6 +165,26 @@ def test_an_array_that_the_loss_closes_over_counts(tmp_path):
     factor[1] = 2
     with pytest.raises(ValueError, match=r"different loss\. "):
         sweep({"loss": scaled(factor)}, checkpoint=tmp_path)
+
+
+def test_the_python_behind_a_callback_counts(tmp_path):
+    def run(offset):
+        def loss(p):
+            return p**2 + jax.pure_callback(
+                lambda: np.float32(offset), jax.ShapeDtypeStruct((), "f")
+            )
+
+        return om.sweep(om.Problem(loss, 0.0), {"learning_rate": 0.1}, steps=1, checkpoint=tmp_path)
+
+    assert run(1).best.loss == run(1).best.loss == 1
+    with pytest.raises(ValueError, match="different loss"):
+        run(2)
+
+
+def test_a_call_that_failed_at_once_does_not_claim_the_folder(tmp_path):
+    with pytest.raises(MemoryError):
+        sweep(checkpoint=tmp_path, memory=1)
+    assert not contents(tmp_path)
 
 
 def test_a_loss_that_has_only_moved_is_the_same(finished, unbroken):

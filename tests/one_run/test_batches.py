@@ -105,6 +105,11 @@ def test_bad_streams(data, message):
         om.sweep(regression(data=data, eval_data=(X, Y)), GRID, steps=5)
 
 
+def test_repeated_scores_of_a_stream_need_eval_data():
+    with pytest.raises(ValueError, match="need the problem's eval_data"):
+        om.sweep(regression(data=epochs), GRID, steps=50, prune=True)
+
+
 def test_a_stream_that_ignores_its_seed_cannot_unpair_the_cells():
     counter = itertools.count()
     problem = regression(data=lambda _: epochs(next(counter)), eval_data=(X, Y))

@@ -48,7 +48,8 @@ def test_a_network_against_its_dense_hessian():
 
 def test_streams_and_the_batch_limit():
     expected = np.linalg.eigvalsh(2 * X[:5].T @ X[:5] / 5)[-1]
-    assert om.curvature(regression(batch_size=5), batches=1) == pytest.approx(expected, rel=1e-5)
+    one_example = om.curvature(regression(batch_size=1), batches=1)
+    assert np.isclose(2 * (X[1:] ** 2).sum(axis=1), one_example, rtol=1e-5).sum() == 1
     endless = regression(data=lambda _: iter(lambda: (X[:5], Y[:5]), None))
     assert om.curvature(endless) == pytest.approx(expected, rel=1e-5)
 

@@ -51,6 +51,14 @@ def test_leaves_that_are_not_trained_pass_through():
     assert result.findings["untrained"].data == {"leaves": ["['index']", "['n']"]}
 
 
+def test_a_tuple_of_plain_numbers_is_all_trained():
+    run = om.train(om.Problem(lambda p: (p[0] ** 2 + p[1] ** 2) / 2, (-1.0, 1)), TX, steps=2)
+    assert_allclose(run.params, [-0.72, 0.72], rtol=1e-6)
+    frozen = om.train(om.Problem(lambda p: p["w"] + p["b"], {"w": 1.0, "b": 0}), TX, steps=1)
+    assert "untrained" not in repr(run)
+    assert "untrained=(\"['b']\",)" in repr(frozen)
+
+
 def test_half_precision_keeps_master_weights():
     def loss(theta):
         assert theta.dtype == jnp.bfloat16

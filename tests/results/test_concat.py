@@ -1,3 +1,5 @@
+import functools
+
 import numpy as np
 import pytest
 from problems import bowl, quadratic
@@ -54,6 +56,7 @@ def test_the_default_optimizers_arguments_fill_the_gaps(coarse):
             },
             "differ in metric",
         ),
+        ({"optimizer": functools.partial(om.sgd_momentum, nesterov=True)}, "differ in optimizer"),
         ({"problem": bowl()}, "not of one problem"),
     ],
 )

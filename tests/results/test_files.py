@@ -66,7 +66,13 @@ def test_round_trip(result, tmp_path, as_list):
 
 @pytest.mark.parametrize(
     ("axis", "stored"),
-    [([None, 1.5], [None, 1.5]), (["a", None], ["a", None]), ([abs, (1, 2)], ["abs", "(1, 2)"])],
+    [
+        ([None, 1.5], [None, 1.5]),
+        (["a", None], ["a", None]),
+        ([abs, (1, 2)], ["abs", "(1, 2)"]),
+        ([lambda: 0, lambda: 1], ["<lambda>#0", "<lambda>#1"]),
+        ([np.dtype("f4"), 1], ["dtype('float32')", 1]),
+    ],
 )
 def test_axes_that_netcdf_has_no_type_for(tmp_path, axis, stored):
     result = om.sweep(bowl(), {"learning_rate": 0.1, "odd": axis}, steps=1, optimizer=optimizer)
@@ -114,10 +120,10 @@ def test_bad_files(result, tmp_path):
     path.write_bytes(whole)
     with h5py.File(path, "a") as file:
         file.attrs["optax_momentum_format"] = 2
-    with pytest.raises(ValueError, match="format 2.*Upgrade"):
+    with pytest.raises(ValueError, match=r"format 2.*Upgrade"):
         om.load(path)
     xarray.Dataset({"loss": 1}).to_netcdf(path, engine="h5netcdf")
-    with pytest.raises(ValueError, match="not one that result.save wrote"):
+    with pytest.raises(ValueError, match=r"not one that result.save wrote"):
         om.load(path)
 
 

@@ -79,6 +79,10 @@ def test_nesterov_against_heavy_ball(rate, helped):
     assert found["nesterov"].data["helped"] == helped
 
 
+def test_seeds_that_change_nothing_are_no_evidence():
+    assert "changed nothing" in findings(bowl(), [0.1, 0.2], 0, 5, seeds=2)["seeds"].text
+
+
 def test_seeds_tell_only_some_cells_apart():
     rates = np.array([1e-4, 0.02, 0.03, 0.05, 0.08])
     grid = {"learning_rate": [*rates, 0.9], "momentum": 0}

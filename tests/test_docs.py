@@ -1,0 +1,60 @@
+"""Runs the code in the README, the docs, the docstrings and the examples."""
+
+import doctest
+import importlib
+import pathlib
+import pkgutil
+import re
+import runpy
+
+import pytest
+
+import optax_momentum as om
+
+ROOT = pathlib.Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+pytestmark = pytest.mark.usefixtures("standard_promotion")
+
+# What each example must print, and the picture that it must write.
+EXAMPLES = {
+    "bowl": (r"4  -3\.0860    3\.7060  past.*did not help", None),
+    "convergence_map": (r"learning_rate=0\.03\d*, momentum=0\.6.*Polyak", "convergence_map.png"),
+    "digits": (r"accuracy 0\.9[6-9].*best plain SGD", "digits.png"),
+    "equinox_head": (r"A Linear: loss 0\.[01]", None),
+    "flax_nnx": (r"loss \S+, accuracy (0\.9\d*)\n.*rebuilt: accuracy \1\n", None),
+    "ravine": (
+        r"plain SGD: .* 100% of steps\nheavy ball: .* 1?\d% .*Nesterov: .* \d% ",
+        "ravine.png",
+    ),
+}
+
+
+@pytest.fixture(autouse=True)
+def _in_an_empty_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_a_pages_code_runs_and_its_links_lead_somewhere(page):
+    text, namespace = page.read_text(encoding="utf-8"), {}
+    for block in re.findall(r"^```python\n(.*?)^```", text, re.DOTALL | re.MULTILINE):
+        exec(compile(block, page.name, "exec"), namespace)
+    for link in re.findall(r"\]\((?!http)([^)#]+)", text):
+        assert (page.parent / link).exists(), link
+
+
+def test_docstrings():
+    modules = pkgutil.walk_packages(om.__path__, "optax_momentum.")
+    results = [
+        doctest.testmod(importlib.import_module(m.name), extraglobs={"om": om}) for m in modules
+    ]
+    assert sum(result.attempted for result in results) > 10
+    assert not sum(result.failed for result in results)
+
+
+@pytest.mark.parametrize("path", sorted(ROOT.glob("examples/*.py")), ids=lambda path: path.stem)
+def test_example(path, capsys):
+    printed, picture = EXAMPLES[path.stem]
+    runpy.run_path(str(path))
+    assert re.search(printed, capsys.readouterr().out, re.DOTALL)
+    assert [file.name for file in pathlib.Path().iterdir()] == [picture] * bool(picture)
