@@ -1,7 +1,11 @@
 """Small problems that many tests train, and a float64 NumPy loop to check them against."""
 
+import importlib
+
+import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
 
 import optax_momentum as om
 
@@ -26,6 +30,10 @@ def squared_error(w, batch):
     return jnp.mean((batch[0] @ w - batch[1]) ** 2)
 
 
+def output_error(out, y):
+    return jnp.mean((out[:, 0] - y) ** 2)
+
+
 def regression(**options):
     return om.Problem(squared_error, np.zeros(3, np.float32), **{"data": (X, Y)} | options)
 
@@ -48,3 +56,10 @@ def assert_same_bits(one, other):
     """Two results have identical variables and winners."""
     assert one.dataset.equals(other.dataset)
     np.testing.assert_array_equal(one.best.params, other.best.params)
+
+
+def import_nnx():
+    """Flax 0.12.12's NNX cannot be imported on JAX 0.12.2. On older JAX, a failure is an error."""
+    if jax.__version_info__ >= (0, 12):
+        return pytest.importorskip("flax.nnx", exc_type=ImportError)
+    return importlib.import_module("flax.nnx")

@@ -8,6 +8,7 @@ import re
 import runpy
 
 import pytest
+from problems import import_nnx
 
 import optax_momentum as om
 
@@ -55,6 +56,8 @@ def test_docstrings():
 @pytest.mark.parametrize("path", sorted(ROOT.glob("examples/*.py")), ids=lambda path: path.stem)
 def test_example(path, capsys):
     printed, picture = EXAMPLES[path.stem]
+    if "nnx" in path.stem:
+        import_nnx()
     runpy.run_path(str(path))
     assert re.search(printed, capsys.readouterr().out, re.DOTALL)
     assert [file.name for file in pathlib.Path().iterdir()] == [picture] * bool(picture)

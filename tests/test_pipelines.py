@@ -8,8 +8,9 @@ import numpy as np
 import optax
 import orbax.checkpoint as ocp
 import pytest
-from flax import linen, nnx
+from flax import linen
 from flax.training.train_state import TrainState
+from problems import import_nnx
 
 import optax_momentum as om
 
@@ -100,6 +101,8 @@ def test_inject_hyperparams_with_an_accumulator_dtype():
 
 
 def test_flax_nnx():
+    nnx = import_nnx()
+
     def build(sgd):
         model = nnx.Linear(2, 1, rngs=nnx.Rngs(0))
         optimizer = nnx.Optimizer(model, sgd(0.01, 0.9), wrt=nnx.Param)

@@ -123,7 +123,7 @@ def _path(job: Job, table: Table) -> Path:
     nodes = jax.tree.leaves(job.optimizers[0].layout.join([], opt_state), is_leaf=is_ours)
     velocities = [jax.device_get(node.velocity) for node in nodes if is_ours(node)]
     return Path(
-        np.append(job.points[taken], step),
+        np.append(job.points[taken], np.int32(step)),
         job.objective.params.trainable(params),
         velocities[0] if len(velocities) == 1 else None,
     )

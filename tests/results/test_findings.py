@@ -2,6 +2,7 @@
 
 import functools
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -84,10 +85,19 @@ def test_seeds_that_change_nothing_are_no_evidence():
 
 
 def test_seeds_tell_only_some_cells_apart():
-    rates = np.array([1e-4, 0.02, 0.03, 0.05, 0.08])
-    grid = {"learning_rate": [*rates, 0.9], "momentum": 0}
-    result = om.sweep(regression(batch_size=4), grid, steps=60, seeds=5)
-    data, losses = result.findings["seeds"].data, result.dataset["loss"].values[:, 0]
+    def loss(params):  # One step takes θ to η, and the score depends on the seed.
+        return -params[0]
+
+    def evaluate(params):
+        theta, seed = params[0], params[1].astype(float)
+        return {"loss": (theta - 0.4 - seed / 20) ** 2 + jnp.where(theta > 0.8, 1e3**seed, 0)}
+
+    problem = om.Problem(
+        loss, init=lambda key: (0.0, jax.random.key_data(key)[-1]), evaluate=evaluate
+    )
+    rates = np.array([0.1, 0.47, 0.5, 0.52])
+    result = om.sweep(problem, {"learning_rate": [*rates, 0.9]}, steps=1, seeds=5)
+    data, losses = result.findings["seeds"].data, result.dataset["loss"].values
     best = losses.mean(axis=1).argmin()
     assert data["std"] == pytest.approx(losses[best].std(ddof=1))
     alike = {
