@@ -30,7 +30,7 @@ def sweep(
     optimizer: Factory = sgd_momentum,
     seeds: int | Iterable[int] | None = None,
     history: int | None = None,
-    eval_history: bool = False,
+    eval_history: bool | int = False,
     metric: str = "loss",
     mode: Mode | None = None,
     keep: Literal["best", "all"] = "best",
@@ -55,7 +55,8 @@ def sweep(
         seeds: A count or a list, which adds a `seed` dimension. By default the seed is 0.
         history: The most points to keep of each training curve. By default it is 100, or as many
             as fit in 64 MB.
-        eval_history: Whether to score every run at each of those points too.
+        eval_history: Whether to score every run at each of those points too, or at how many of
+            the last.
         metric: The score that picks the winner: `"loss"`, or a name from the problem's `evaluate`.
         mode: Whether the `"min"` or the `"max"` wins. Any metric but the loss needs it.
         keep: Whose parameters to keep: the `"best"` run's, or `"all"` for `result.run`.
@@ -89,7 +90,9 @@ def sweep(
         steps=whole_number("steps", steps, 1),
         seeds=_read_seeds(seeds),
         history=None if history is None else whole_number("history", history, 0),
-        eval_history=bool(eval_history),
+        eval_history=eval_history
+        if isinstance(eval_history, bool)
+        else whole_number("eval_history", eval_history, 0),
         metric=metric,
         mode=check_mode(metric, mode),
         keep=keep,

@@ -11,10 +11,12 @@ import numpy as np
 from optax_momentum._entry.sweep import Mode, check_mode, sweep
 from optax_momentum._many_runs.cells import read_grid
 from optax_momentum._many_runs.search import Search, as_cell
+from optax_momentum._many_runs.table import badness
 from optax_momentum._one_run.curvature import Surface
 from optax_momentum._one_run.optimizer import Factory
 from optax_momentum._one_run.problem import Problem, check_problem, check_seed, whole_number
 from optax_momentum._results.concat import concat
+from optax_momentum._results.dataset import Trials
 from optax_momentum._results.result import Result
 from optax_momentum._results.tuning import Tuning
 from optax_momentum._rule import sgd_momentum
@@ -23,6 +25,7 @@ _LEAST_BUDGET = 10
 _PROBE_SPAN = 4  # In powers of ten, around the first guess.
 _PROBES = np.arange(-_PROBE_SPAN / 2, _PROBE_SPAN / 2, 0.5)
 _PROBE_SHARE, _FINAL_SHARE = 0.1, 0.47  # Of the budget.
+_TAIL = 12  # Of a run's 100 points.
 
 
 def tune(
@@ -78,13 +81,28 @@ def tune(
     search = Search(
         rate, steps, budget - math.ceil(probes.steps_spent / steps) - places * seeds, lucky
     )
+    # A stream that stands in for eval_data would be read again for every score.
+    tail = _TAIL * (problem.noisy and not (callable(problem.data) and problem.eval_data is None))
     rounds = []
     while len(points := search.ask()):
-        rounds.append(run(map(as_cell, points), seeds=[seed]))
-        search.tell(points, rounds[-1]._trials.badness)
+        rounds.append(run(map(as_cell, points), seeds=[seed], eval_history=tail))
+        search.tell(points, _steadied(rounds[-1]._trials))
     fresh = (seed + 1 + np.random.default_rng(seed).choice(2**31, seeds, replace=False)) % 2**32
     finalists = run(map(as_cell, search.finalists(places)), seeds=fresh)
     return Tuning(probes, concat(rounds), finalists, budget * steps)
+
+
+def _steadied(trials: Trials) -> np.ndarray:
+    """Each trial's badness, averaged over its last few scores where it has them.
+
+    Much of a final score's luck is in the last few batches, and scoring costs no training steps.
+    """
+    metric, complete = trials.facts.metric, trials["status"] == "complete"
+    scores = trials[metric]
+    if f"eval_{metric}" in trials.dataset:
+        count = max(1, round(len(trials.points) * _TAIL / 100))
+        scores = np.hstack([scores, trials[f"eval_{metric}"][:, 0, -count:]])
+    return badness(scores, complete, trials.facts.mode)
 
 
 def _first_guess(problem: Problem, seed: int) -> float:

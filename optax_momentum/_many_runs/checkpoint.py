@@ -25,13 +25,8 @@ from optax_momentum._one_run.leaves import shapes
 
 FORMAT = 1
 _MANIFEST = "optax_momentum.json"
-_ROUNDING = (
-    "tile",
-    "loop",
-    "convolutions",
-    "scalars",
-    "score_tile",
-)  # The fields of a plan that set the bits.
+# The fields of a plan that set the bits.
+_ROUNDING = ("tile", "loop", "convolutions", "scalars", "score_tile")
 
 
 class Saved(NamedTuple):

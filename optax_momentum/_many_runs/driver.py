@@ -192,12 +192,12 @@ class _Driver:
     def _train(self, wave: Wave, target: int) -> None:
         job, table = self.job, self.table
         read = job.batches.reader(self.request.seeds[wave.seed], wave.step)
-        points = job.points if self.request.eval_history else job.points[:0]
+        points = job.points[job.first_scored :]
         while wave.step < target and len(wave):
             slot = int(np.searchsorted(points, wave.step))
             if slot < len(points) and points[slot] == wave.step:
                 for name, values in self._score(wave).items():
-                    table.eval_curves[name][wave.cells, wave.seed, slot] = values
+                    table.eval_curves[name][wave.cells, wave.seed, job.first_scored + slot] = values
                 slot += 1
             stop = min([target, *points[slot : slot + 1].tolist()])
             rounds = math.ceil(len(wave) / self.programs.width / self.plan.threads)

@@ -35,7 +35,7 @@ class Request:
     steps: int
     seeds: tuple[int, ...]
     history: int | None
-    eval_history: bool
+    eval_history: bool | int
     metric: str = "loss"
     mode: Literal["min", "max"] = "min"
     keep: Literal["best", "all"] = "best"
@@ -60,6 +60,7 @@ class Job:
     Attributes:
         first_step, last_step: The step counts at which runs begin and end.
         points: The steps at which curves are recorded.
+        first_scored: The index of the first point at which runs are scored too.
         capacity: The length of a curve's buffer. It does not follow `steps`, so that programs can
             be reused.
         observed: What a step adds to each curve.
@@ -127,7 +128,9 @@ class Job:
 
     def _choose_points(self) -> None:
         request, history = self.request, self.request.history
-        point_bytes = count_bytes(self.observed) + request.eval_history * 8 * len(self.score_names)
+        point_bytes = count_bytes(self.observed) + bool(request.eval_history) * 8 * len(
+            self.score_names
+        )
         if history is None:
             history = min(DEFAULT_POINTS, _HISTORY_BYTES // (request.runs * point_bytes))
         if not history:
@@ -152,6 +155,8 @@ class Job:
         )
         backwards = np.linspace(self.last_step - 1, self.first_step, count)
         self.points = np.round(backwards[::-1]).astype(np.int32)
+        scored = count if request.eval_history is True else request.eval_history
+        self.first_scored = max(0, count - scored)
 
     def _resume(self, run: Run) -> tuple[Point, Arrays]:
         model, objective, optimizer = model_of(run), self.objective, self.optimizers[0]

@@ -114,6 +114,13 @@ def test_scores_during_training():
     assert np.isnan(result.dataset["eval_loss"][1, -1])
 
 
+def test_scores_at_the_last_points_only():
+    every, last = (
+        om.sweep(bowl(), RATES, steps=9, eval_history=n).dataset["eval_loss"] for n in (True, 2)
+    )
+    assert last.equals(every.where(every["step"] >= 7))
+
+
 def test_a_result_can_cross_processes():
     result = om.sweep(bowl(), RATES, steps=2)
     assert pickle.loads(pickle.dumps(result)).best.params == result.best.params

@@ -9,12 +9,14 @@ import signal
 import subprocess
 import sys
 import time
+import warnings
 
 import jax
 import numpy as np
 import optax
 import orbax.checkpoint
 import pytest
+import xarray
 from many_runs import resumable
 from many_runs.resumable import X, sweep
 from problems import assert_same_bits
@@ -229,6 +231,20 @@ def test_a_stream_is_checked_against_what_was_trained_on(tmp_path):
     assert contents(tmp_path) == before
     resumed = sweep(streaming(99), checkpoint=tmp_path, **options, **RARELY)
     assert_same_bits(resumed, sweep(streaming(99), **options))
+
+
+def test_a_version_1_folder(tmp_path):
+    """It holds `resumable.sweep`, stopped in mid-run. Later releases must still carry it on."""
+    folder = shutil.copytree(
+        pathlib.Path(__file__).parents[1] / "data/checkpoint_v1", tmp_path / "a"
+    )
+    version = json.loads((folder / "optax_momentum.json").read_text())["identity"]["JAX version"]
+    if version != jax.__version__:
+        pytest.skip(f"A checkpoint is for one version of JAX, here {version}.")
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Resumed on")
+        resumed = sweep(checkpoint=folder, **RARELY)
+    xarray.testing.assert_allclose(resumed.dataset, sweep().dataset, rtol=1e-3)
 
 
 def test_what_we_did_not_write_stays(tmp_path):
