@@ -17,6 +17,7 @@ from optax_momentum._one_run.tracing import inner_jaxprs, is_among
 _PER_OPERATION = 1500  # The cost of launching any operation.
 _PER_MULTIPLY = 0.5  # The cost of a multiply-add in a matrix product.
 _AMPLE, _ENOUGH = 20, 5  # A tile's own work, as a multiple of the work that each tile repeats.
+_CACHE_BYTES = 2**21
 _SCORING_BYTES = 2**25
 _LEAST_SCALAR_TILE = 512  # Below this, the extra operations cost more than they save.
 
@@ -180,8 +181,9 @@ def _jaxpr_work(jaxpr: Any, varying: set[Any] | None) -> _Work:
             for var in equation.invars:
                 if varying is None or is_among(var, varying):
                     work += count_bytes(var.aval)
-                else:
-                    shared += count_bytes(var.aval)
+                else:  # A shared matrix is repacked for each tile, slowly if it is out of cache.
+                    size = count_bytes(var.aval)
+                    shared += size * (4 if size > _CACHE_BYTES else 1)
         each, shared = (each + work, shared) if varies else (each, shared + work)
     return _Work(operations, shared, each)
 
