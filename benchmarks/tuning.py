@@ -1,5 +1,6 @@
 """`om.tune` against Optuna's TPE, and a pruned sweep against a full one."""
 
+import dataclasses
 import time
 from collections.abc import Iterator
 from typing import Any
@@ -9,7 +10,7 @@ import jax
 import numpy as np
 import optax
 from harness import fresh, table, with_validation
-from workloads import WORKLOADS
+from workloads import WORKLOADS, layers
 
 import optax_momentum as om
 
@@ -96,17 +97,20 @@ def against_tpe(*names: str) -> None:
 def digits_sweep(prune: bool, seed: int) -> tuple[list[float], np.ndarray, int, int | None]:
     """The seconds of a first and a second call, the losses, the steps spent and the tile width."""
     work, seconds = WORKLOADS["digits_mlp"](), []
-    problem = with_validation(work)
+    weights = layers(*(w.shape for w, _ in work.params), seed=seed)
+    problem = dataclasses.replace(with_validation(work), init=None, params=weights)
     for _ in range(2):
         began = time.perf_counter()
-        result = om.sweep(problem, work.grid, steps=work.steps, seeds=[seed], prune=prune)
+        result = om.sweep(
+            problem, work.grid, steps=work.steps, seeds=[seed], history=0, prune=prune
+        )
         seconds.append(time.perf_counter() - began)
     return seconds, result.dataset["loss"].values.ravel(), result.steps_spent, result.plan.tile
 
 
 def pruning() -> None:
     def rows() -> Iterator[list[Any]]:
-        for seed in range(5):
+        for seed in range(9):
             full, losses, steps, tile = fresh(digits_sweep, False, seed)
             pruned, finished, spent, pruned_tile = fresh(digits_sweep, True, seed)
             if tile != pruned_tile:

@@ -218,13 +218,14 @@ class _Driver:
     def _pace(self, wave: Wave, rounds: int) -> int:
         """The length of the next segment.
 
-        It is at most the steps so far, so a run that diverges costs at most double its life.
+        After the first few, it is at most the steps so far, so a run that diverges costs at most
+        double its life.
         """
         seconds = _CALL_SECONDS
         if self.checkpoint:
             seconds = min(seconds, self.checkpoint.every / 2 / rounds)
         so_far = wave.step - self.job.first_step
-        return max(1, min(max(8, so_far), int(seconds / self.seconds_per_step)))
+        return max(1, min(max(16, so_far), int(seconds / self.seconds_per_step)))
 
     def _score(self, wave: Wave) -> dict[str, np.ndarray]:
         problem = self.request.problem

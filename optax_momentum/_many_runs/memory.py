@@ -43,10 +43,11 @@ def fit(job: Job, devices: Devices, wanted: Plan, memory: float | None, submit: 
         plan = narrow(plan, budget / (plan.tile * plan.threads * row))
     while True:
         programs = Programs(job, plan, devices, submit)
-        advances = [programs.advance(group, job.batches.rows) for group in range(len(job.groups))]
-        score = programs.score(job.batches.eval_batch)
+        # The small programs go first, so that they compile while the large one is being lowered.
         for group in range(len(job.groups)):
             programs.start(group)
+        score = programs.score(job.batches.eval_batch)
+        advances = [programs.advance(group, job.batches.rows) for group in range(len(job.groups))]
         training = max(_scratch(advance.result()) for advance in advances)
         scoring = _scratch(score.result())
         scratch = max(training, scoring)

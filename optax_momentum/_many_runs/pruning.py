@@ -6,6 +6,7 @@ import math
 import numpy as np
 
 _LEAST_STEPS = 10
+_RESERVED = 32  # To cut deeper than this saves few steps, and loses slow starters.
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -13,7 +14,7 @@ class Pruning:
     """How `sweep(..., prune=)` stops unpromising cells.
 
     Runs are scored at *rungs*: after half of the steps, a quarter, and so on down to `first`. At
-    each, the better half goes on. Schedules are not shortened.
+    each, the number of places halves. Schedules are not shortened.
 
     Attributes:
         first: The share of the steps that every run takes before any is judged. None is
@@ -42,8 +43,12 @@ class Pruning:
         self, rung: int, step: int, badness: np.ndarray, running: np.ndarray, momenta: np.ndarray
     ) -> np.ndarray:
         """The running cells to stop at the `rung`th rung, given each cell's badness there."""
-        judged = np.flatnonzero(running & (step * (1 - momenta) >= self.grace))
+        # Rounded, since 10 · (1 − 0.9) is a hair under 1.
+        judged = np.flatnonzero(running & (np.round(step * (1 - momenta), 5) >= self.grace))
         ranked = judged[np.argsort(badness[judged], kind="stable")]
-        places = max(self.survivors, math.ceil(len(badness) / 2 ** (rung + 1)))
+        places, waiting = len(badness) / 2 ** (rung + 1), running.sum() - len(judged)
+        # Cells in their grace take places too, but must not crowd out those that have been judged.
+        reserved = max(places / 3, min(places, _RESERVED))
+        free = max(self.survivors, math.ceil(max(places - waiting, reserved)))
         # The best plain SGD always goes on, so that the report can say whether momentum helped.
-        return np.setdiff1d(ranked[places:], ranked[momenta[ranked] == 0][:1])
+        return np.setdiff1d(ranked[free:], ranked[momenta[ranked] == 0][:1])

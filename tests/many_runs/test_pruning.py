@@ -42,7 +42,17 @@ def test_pruned_cells_say_so(pruned):
 def test_high_momentum_gets_its_grace(pruned):
     ends = pruned.dataset["steps_run"].where(pruned.dataset["status"] == "pruned")
     assert ends.sel(momentum=0.99).min() == 160
-    assert ends.sel(momentum=0.9).min() <= 20
+    assert ends.sel(momentum=0.9).min() == 10
+
+
+@pytest.mark.parametrize(
+    ("cells", "waiting", "kept"),
+    [(600, 0, 300), (600, 120, 180), (600, 400, 100), (100, 40, 32), (40, 10, 20)],
+)
+def test_cells_in_their_grace_take_places(cells, waiting, kept):
+    momenta = np.where(np.arange(cells) < waiting, 0.99, 0.5)
+    losers = om.Pruning().losers(0, 10, np.arange(cells), np.ones(cells, bool), momenta)
+    assert_array_equal(losers, np.arange(waiting + kept, cells))
 
 
 def test_grace_saves_a_slow_starter():
