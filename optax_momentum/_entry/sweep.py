@@ -6,6 +6,8 @@ import os
 from collections.abc import Iterable, Mapping
 from typing import Any, Literal
 
+import numpy as np
+
 from optax_momentum._entry.collect import to_result
 from optax_momentum._many_runs.cells import read_grid
 from optax_momentum._many_runs.checkpoint import Checkpoint
@@ -90,9 +92,7 @@ def sweep(
         steps=whole_number("steps", steps, 1),
         seeds=_read_seeds(seeds),
         history=None if history is None else whole_number("history", history, 0),
-        eval_history=eval_history
-        if isinstance(eval_history, bool)
-        else whole_number("eval_history", eval_history, 0),
+        eval_history=check_eval_history(eval_history),
         metric=metric,
         mode=check_mode(metric, mode),
         keep=keep,
@@ -113,6 +113,12 @@ def check_mode(metric: str, mode: Mode | None) -> Mode:
     if mode not in (None, "min", "max"):
         raise ValueError(f"mode must be 'min' or 'max', but is {mode!r}.")
     return mode or "min"
+
+
+def check_eval_history(value: bool | int) -> bool | int:
+    if isinstance(value, bool | np.bool_):
+        return bool(value)
+    return whole_number("eval_history", value, 0)
 
 
 def check_plan(plan: Plan | None) -> Plan:

@@ -7,7 +7,7 @@ import numpy as np
 import optax
 
 from optax_momentum._entry.collect import KeptModels, final_scores
-from optax_momentum._entry.sweep import check_plan
+from optax_momentum._entry.sweep import check_eval_history, check_plan
 from optax_momentum._many_runs.cells import Cells
 from optax_momentum._many_runs.devices import Devices
 from optax_momentum._many_runs.driver import drive
@@ -28,7 +28,7 @@ def train(
     seed: int | None = None,
     start: Run | None = None,
     history: int | None = None,
-    eval_history: bool = False,
+    eval_history: bool | int = False,
     path: bool = False,
     zigzag: bool = False,
     device: Any = None,
@@ -46,7 +46,8 @@ def train(
         seed: The seed of `init`, the batches and the keys. By default it is `start`'s, or 0.
         start: A run to carry on from, with its parameters, state, velocity, step and batch order.
         history: The most points to keep of each curve. By default, one a step.
-        eval_history: Whether to score the run at each of those points too.
+        eval_history: Whether to score the run at each of those points too, or at how many of the
+            last.
         path: Whether to keep the parameters and velocity at each of them.
         zigzag: Whether to measure how often successive gradients point against each other.
         device: The device to run on. By default it is JAX's default.
@@ -84,7 +85,7 @@ def train(
             steps=steps,
             seeds=(seed,),
             history=steps if history is None else whole_number("history", history, 0),
-            eval_history=bool(eval_history),
+            eval_history=check_eval_history(eval_history),
             keep="all",
             solo=True,
             start=start,

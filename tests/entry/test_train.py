@@ -46,6 +46,11 @@ def test_zigzag_fires_in_a_ravine_and_momentum_calms_it():
     assert zigzag(0.003, 0.9) < 0.3
 
 
+def test_scores_at_the_last_few_points():
+    run = om.train(om.Problem(jnp.square, 10.0), TX, steps=3, eval_history=2)
+    assert_allclose(run.eval_history["loss"], [np.nan, 64, 21.16], rtol=1e-5)
+
+
 def stream(seed):
     return ((X[i % 4 :: 4][:5], Y[i % 4 :: 4][:5]) for i in itertools.count(seed))
 
