@@ -15,7 +15,7 @@ from workloads import WORKLOADS, layers
 import optax_momentum as om
 
 BUDGET = 60
-TUNING_SEEDS = range(9)
+TUNING_SEEDS = range(25)  # With fewer, the luck of the judging seeds can decide fashion_mlp.
 Cell = dict[str, float]
 
 
@@ -82,14 +82,16 @@ def against_tpe(*names: str) -> None:
             losses.append(fresh(judge, name, list(cells), seed))
             seconds.append(times)
         wins = f"{sum(a <= b for a, b in losses)} of {len(losses)}"
+        gaps = np.subtract(*np.transpose(losses))
         return [
             name,
             *(f"{x:.4f}" for x in np.median(losses, axis=0)),
             wins,
+            f"{gaps.mean():+.4f} ± {gaps.std(ddof=1) / len(gaps) ** 0.5:.4f}",
             *np.median(seconds, axis=0),
         ]
 
-    header = ["workload", "om.tune loss", "TPE loss", "wins", "om.tune seconds", "TPE seconds"]
+    header = ["workload", "om.tune loss", "TPE loss", "wins", "mean gap", "om.tune, s", "TPE, s"]
     title = f"Tuning with {BUDGET} runs' steps: medians over {len(TUNING_SEEDS)} tuning seeds"
     table(title, header, map(row, names or ("digits_mlp", "fashion_mlp")))
 

@@ -76,8 +76,9 @@ def tune(
     run = functools.partial(run, steps=steps, plan=plan)
 
     lucky = problem.noisy or problem.init is not None or problem.stateful
-    seeds = max(2, min(8, round(math.sqrt(_FINAL_SHARE * budget / 1.75)))) if lucky else 1
-    places = int(_FINAL_SHARE * budget / seeds) if lucky else 2
+    # Finalists differ by less than their luck does, so more seeds do more good than more places.
+    places = max(2, round(math.sqrt(_FINAL_SHARE * budget / 1.75))) if lucky else 2
+    seeds = int(_FINAL_SHARE * budget / places) if lucky else 1
     search = Search(
         rate, steps, budget - math.ceil(probes.steps_spent / steps) - places * seeds, lucky
     )

@@ -9,7 +9,7 @@ import math
 
 import numpy as np
 
-_STRIDE = np.array([0.5, 0.67])  # Of the lattice.
+_STRIDE = np.array([1 / 2, 2 / 3])  # Of the lattice.
 _BLUR = np.array([0.15, 0.4])  # About how far a noisy score says something.
 _APART = 0.5  # The least distance between noisy finalists, in those units.
 _AROUND = np.array([(1, 0), (-1, 0), (0, 1), (0, -1), (1, 1), (-1, -1)])
