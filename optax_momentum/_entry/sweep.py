@@ -1,13 +1,17 @@
 """`sweep`: every cell of a grid on one problem."""
 
-import math
-import numbers
 import os
 from collections.abc import Iterable, Mapping
 from typing import Any, Literal
 
-import numpy as np
-
+from optax_momentum._entry.arguments import (
+    Mode,
+    check_amount,
+    check_eval_history,
+    check_mode,
+    check_plan,
+    read_seeds,
+)
 from optax_momentum._entry.collect import to_result
 from optax_momentum._many_runs.cells import read_grid
 from optax_momentum._many_runs.checkpoint import Checkpoint
@@ -17,11 +21,9 @@ from optax_momentum._many_runs.job import Job, Request
 from optax_momentum._many_runs.plan import Plan
 from optax_momentum._many_runs.pruning import Pruning
 from optax_momentum._one_run.optimizer import Factory
-from optax_momentum._one_run.problem import Problem, check_problem, check_seed, whole_number
+from optax_momentum._one_run.problem import Problem, check_problem, whole_number
 from optax_momentum._results.result import Result
 from optax_momentum._rule import sgd_momentum
-
-Mode = Literal["min", "max"]
 
 
 def sweep(
@@ -83,14 +85,14 @@ def sweep(
     if not isinstance(prune, bool | Pruning):
         raise TypeError(f"prune must be True, False or an om.Pruning, but is {prune!r}.")
     if memory is not None:
-        _check_amount("memory", memory, "bytes, such as 2e9")
-    _check_amount("checkpoint_every", checkpoint_every, "seconds")
+        check_amount("memory", memory, "bytes, such as 2e9")
+    check_amount("checkpoint_every", checkpoint_every, "seconds")
     request = Request(
         problem=problem,
         cells=read_grid(grid, optimizer),
         optimizer=optimizer,
         steps=whole_number("steps", steps, 1),
-        seeds=_read_seeds(seeds),
+        seeds=read_seeds(seeds),
         history=None if history is None else whole_number("history", history, 0),
         eval_history=check_eval_history(eval_history),
         metric=metric,
@@ -103,41 +105,3 @@ def sweep(
     job = Job(request)
     outcome = drive(job, where, plan=plan, memory=memory, checkpoint=store, progress=progress)
     return to_result(job, outcome, seeded=seeds is not None)
-
-
-def check_mode(metric: str, mode: Mode | None) -> Mode:
-    if mode is None and metric != "loss":
-        raise ValueError(
-            f"metric={metric!r} needs a mode: 'max' if higher is better, or 'min' if lower is."
-        )
-    if mode not in (None, "min", "max"):
-        raise ValueError(f"mode must be 'min' or 'max', but is {mode!r}.")
-    return mode or "min"
-
-
-def check_eval_history(value: bool | int) -> bool | int:
-    if isinstance(value, bool | np.bool_):
-        return bool(value)
-    return whole_number("eval_history", value, 0)
-
-
-def check_plan(plan: Plan | None) -> Plan:
-    if plan is not None and not isinstance(plan, Plan):
-        raise TypeError(f"plan must be an om.Plan, such as om.Plan(tile=8), but is {plan!r}.")
-    return plan or Plan()
-
-
-def _check_amount(name: str, value: Any, unit: str) -> None:
-    if not isinstance(value, numbers.Real) or not 0 <= float(value) < math.inf:
-        raise ValueError(f"{name} must be a number of {unit}, but is {value!r}.")
-
-
-def _read_seeds(seeds: Any) -> tuple[int, ...]:
-    if seeds is None:
-        return (0,)
-    if not isinstance(seeds, Iterable) or getattr(seeds, "shape", None) == ():
-        return tuple(range(whole_number("seeds, as a count,", seeds, 1)))
-    listed = tuple(check_seed("Each of seeds", seed) for seed in seeds)
-    if not listed or len(set(listed)) < len(listed):
-        raise ValueError(f"seeds must list one or more distinct seeds, but is {list(listed)}.")
-    return listed

@@ -6,8 +6,8 @@ import jax
 import numpy as np
 import optax
 
+from optax_momentum._entry.arguments import check_eval_history, check_plan
 from optax_momentum._entry.collect import KeptModels, final_scores
-from optax_momentum._entry.sweep import check_eval_history, check_plan
 from optax_momentum._many_runs.cells import Cells
 from optax_momentum._many_runs.devices import Devices
 from optax_momentum._many_runs.driver import drive

@@ -8,7 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from optax_momentum._entry.sweep import Mode, check_mode, sweep
+from optax_momentum._entry.arguments import Mode, check_mode
+from optax_momentum._entry.sweep import sweep
 from optax_momentum._many_runs.cells import read_grid
 from optax_momentum._many_runs.search import Search, as_cell
 from optax_momentum._many_runs.table import badness

@@ -61,13 +61,10 @@ class Surface:
         if callable(problem.data):
             source = Batches(problem, 0, seed).stream("data", seed)
             batches = batches or _STREAM_BATCHES
-        elif batches and (
-            size := problem.batch_size
-        ):  # Shuffled, since the data may be sorted by class.
-            rows = np.random.default_rng(seed).permutation(count_examples(problem.data))[
-                : batches * size
-            ]
-            sample = jax.tree.map(lambda x: x[rows], problem.data)
+        elif batches and (size := problem.batch_size):
+            # Shuffled, since the data may be sorted by class.
+            rows = np.random.default_rng(seed).permutation(count_examples(problem.data))
+            sample = jax.tree.map(lambda x: x[rows[: batches * size]], problem.data)
             source = in_order(sample, size)
         else:
             source = in_order(problem.data, problem.batch_size)
