@@ -3,14 +3,13 @@
 import math
 import numbers
 from collections.abc import Iterable
-from typing import Any, Literal
+from typing import Any
 
 import numpy as np
 
+from optax_momentum._many_runs.job import Mode
 from optax_momentum._many_runs.plan import Plan
 from optax_momentum._one_run.problem import check_seed, whole_number
-
-Mode = Literal["min", "max"]
 
 
 def check_mode(metric: str, mode: Mode | None) -> Mode:

@@ -5,7 +5,6 @@ from collections.abc import Iterable, Mapping
 from typing import Any, Literal
 
 from optax_momentum._entry.arguments import (
-    Mode,
     check_amount,
     check_eval_history,
     check_mode,
@@ -17,7 +16,7 @@ from optax_momentum._many_runs.cells import read_grid
 from optax_momentum._many_runs.checkpoint import Checkpoint
 from optax_momentum._many_runs.devices import Devices
 from optax_momentum._many_runs.driver import drive
-from optax_momentum._many_runs.job import Job, Request
+from optax_momentum._many_runs.job import Job, Mode, Request
 from optax_momentum._many_runs.plan import Plan
 from optax_momentum._many_runs.pruning import Pruning
 from optax_momentum._one_run.optimizer import Factory

@@ -17,6 +17,8 @@ from optax_momentum._one_run.problem import Problem
 from optax_momentum._one_run.run import Run, model_of
 from optax_momentum._rule import sgd_momentum
 
+Mode = Literal["min", "max"]
+
 DEFAULT_POINTS = 100
 _HISTORY_BYTES = 64 * 10**6
 _TABLE_BYTES = 100  # For each run: its status, counts and indices, and copies on the way out.
@@ -37,7 +39,7 @@ class Request:
     history: int | None
     eval_history: bool | int
     metric: str = "loss"
-    mode: Literal["min", "max"] = "min"
+    mode: Mode = "min"
     keep: Literal["best", "all"] = "best"
     pruning: Pruning | None = None
     solo: bool = False

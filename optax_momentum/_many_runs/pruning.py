@@ -5,6 +5,8 @@ import math
 
 import numpy as np
 
+from optax_momentum._one_run.problem import whole_number
+
 _LEAST_STEPS = 10
 _RESERVED = 32  # To cut deeper than this saves few steps, and loses slow starters.
 
@@ -21,7 +23,7 @@ class Pruning:
             judged before step 10.
         grace: A run is not judged before step `grace / (1 − γ)`. Momentum takes about
             1/(1 − γ) steps to get up to speed, so without this a low γ would always look better.
-        survivors: At least this many cells run to the end.
+        survivors: At least this many of the cells that are judged at a rung go on.
     """
 
     first: float = 1 / 64
@@ -29,10 +31,9 @@ class Pruning:
     survivors: int = 4
 
     def __post_init__(self) -> None:
-        if not (0 < self.first < 1 and self.grace >= 0 and self.survivors >= 1):
-            raise ValueError(
-                f"Pruning needs 0 < first < 1, grace >= 0 and survivors >= 1, but got {self}."
-            )
+        object.__setattr__(self, "survivors", whole_number("survivors", self.survivors, 1))
+        if not (0 < self.first < 1 and self.grace >= 0):
+            raise ValueError(f"Pruning needs 0 < first < 1 and grace >= 0, but got {self}.")
 
     def rungs(self, steps: int) -> list[int]:
         earliest = max(_LEAST_STEPS, math.ceil(steps * self.first))

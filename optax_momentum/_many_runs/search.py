@@ -68,13 +68,14 @@ class Search:
         self.badness = np.concatenate([self.badness, badness])
 
     def finalists(self, count: int) -> np.ndarray:
-        """The best plain SGD, and the most promising other points, spread a little apart."""
+        """The best point without momentum and with it, then others, spread a little apart."""
         order = self._order()
-        chosen = [int(order[self.points[order, 1] == 0][0])]
-        for index in [order[0], int(self.badness.argmin()), *order]:
+        plain = self.points[order, 1] == 0
+        chosen = [*order[plain][:1], *order[~plain][:1]]
+        for index in [self.badness.argmin(), *order]:
             gaps = np.linalg.norm((self.points[chosen] - self.points[index]) / _BLUR, axis=1)
             if gaps.min() > (_APART if self._noisy else 0) and len(chosen) < count:
-                chosen.append(int(index))
+                chosen.append(index)
         return self.points[chosen]
 
     def _lattice(self) -> np.ndarray:
@@ -85,7 +86,7 @@ class Search:
             rates += self.points[:, 0].min() - _STRIDE[0] * side
         else:
             rates += self._start - rates.mean()
-        memories = np.linspace(0, min(2, self._longest), side)
+        memories = np.linspace(0, min(2, side - 1, self._longest), side)
         # Plain SGD's limit is lower, so its row is too. That also staggers the lattice.
         return np.array([(r - _STRIDE[0] / 2 * (m == 0), m) for m in memories for r in rates])
 
@@ -102,9 +103,9 @@ class Search:
             fresh: list[np.ndarray] = []
             for point in self.points[best] + _AROUND * walk.stride:
                 point[1] = min(point[1], self._longest) if point[1] > 0.02 else 0
-                gaps = np.abs(np.array([*known, *fresh]) - point)
-                same_kind = (np.array([*known, *fresh])[:, 1] == 0) == (point[1] == 0)
-                if not np.any(same_kind & np.all(gaps <= 0.45 * walk.stride, axis=1)):
+                others = np.array([*known, *fresh])
+                near = np.all(np.abs(others - point) <= 0.45 * walk.stride, axis=1)
+                if not np.any(near & ((others[:, 1] == 0) == (point[1] == 0))):
                     fresh.append(point)
             if fresh:
                 return fresh

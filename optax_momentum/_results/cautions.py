@@ -10,7 +10,7 @@ from optax_momentum._results.findings import Finding
 
 
 def cautions(trials: Trials, best: int) -> Iterator[Finding]:
-    for check in (edge, _near_divergence, still_improving, overshoot):
+    for check in (edge, near_divergence, still_improving, overshoot):
         yield from check(trials, best)
     if names := trials.facts.untrained:
         listing = ", ".join(f"params{name}" for name in names[:3]) + ", ..." * (len(names) > 3)
@@ -39,7 +39,7 @@ def edge(trials: Trials, best: int) -> Iterator[Finding]:
         )
 
 
-def _near_divergence(trials: Trials, best: int) -> Iterator[Finding]:
+def near_divergence(trials: Trials, best: int) -> Iterator[Finding]:
     cells, diverged = trials.cells, trials.any_seed("diverged")
     same = {name: cells.codes(name) == cells.codes(name, best) for name in cells.axes}
     neighbours = []
@@ -60,7 +60,8 @@ def _near_divergence(trials: Trials, best: int) -> Iterator[Finding]:
 def still_improving(trials: Trials, best: int) -> Iterator[Finding]:
     """Compares the last fifth of the curve with the fifth before it."""
     # Training loss goes on falling while a model overfits, so the scores' curve says more.
-    held_out = trials.facts.scored_on == "validation" and "eval_loss" in trials.dataset
+    validated = trials.facts.scored_on == "validation"
+    held_out = validated and "eval_loss" in trials.dataset
     curve = trials.curve(best, "eval_loss" if held_out else "history")[1]
     if len(curve) < 5:
         return
@@ -76,7 +77,9 @@ def still_improving(trials: Trials, best: int) -> Iterator[Finding]:
             f"Its {'validation' if held_out else 'training'} loss was still falling at the end, "
             f"from {before.mean():.3g} to {after.mean():.3g} over the last two fifths.",
             {"before": float(before.mean()), "after": float(after.mean())},
-            "Raise steps: a longer run may have another winner.",
+            "A longer run may do better, or overfit: sweep with eval_history=True to see which."
+            if validated and not held_out
+            else "Raise steps: a longer run may have another winner.",
         )
 
 
@@ -100,7 +103,7 @@ def overshoot(trials: Trials, best: int) -> Iterator[Finding]:
             f"It overshot: its training loss fell to {lowest[peak]:.3g}, then shot up to "
             f"{curve[peak]:.3g} at step {steps[peak]:,}.",
             {"step": int(steps[peak]), "low": float(lowest[peak]), "peak": float(curve[peak])},
-            "Lower learning_rate.",
+            "For a steadier run, lower learning_rate.",
         )
 
 

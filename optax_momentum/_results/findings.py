@@ -6,7 +6,11 @@ from typing import Any
 
 import numpy as np
 
+from optax_momentum._many_runs.table import STATUSES
 from optax_momentum._results.dataset import Trials, count, show
+
+LOWER_RATES = "Try a learning_rate 10 to 100 times lower, or let om.tune find the range."
+ADD_RATES = "Add lower values of learning_rate."
 
 
 @dataclasses.dataclass(frozen=True)
@@ -33,7 +37,7 @@ def standings(trials: Trials) -> Iterator[Finding]:
     else:
         yield _winner(trials, best)
         yield from _runners_up(trials)
-    yield _statuses(trials)
+    yield statuses(trials)
     if best is not None:
         yield from _momentum(trials)
         yield from _nesterov(trials)
@@ -54,9 +58,11 @@ def no_winner(trials: Trials) -> Finding:
     elif (steps_run == facts.steps).all():
         text = "No cell completed: all trained to the end, but no final loss is finite."
         fix = "Check eval_data for NaN, or try a lower learning_rate."
+    elif (trials["status"] == "pruned").all(axis=1).any():
+        text = f"No cell completed{every}: all that survived pruning diverged later."
+        fix = "Prune later or less, with om.Pruning's first and survivors."
     else:
-        text = f"No cell completed{every}: the runs diverged."
-        fix = "Try a learning_rate 10 to 100 times lower, or let om.tune find the range."
+        text, fix = f"No cell completed{every}: the runs diverged.", LOWER_RATES
     return Finding("no_winner", text, {}, fix)
 
 
@@ -104,9 +110,9 @@ def _runners_up(trials: Trials) -> Iterator[Finding]:
         yield Finding("runners_up", "\n".join(["Runners-up:", *lines]), {"cells": rows})
 
 
-def _statuses(trials: Trials) -> Finding:
-    status = trials["status"]
-    counts = {name: int((status == name).sum()) for name in ("complete", "diverged", "pruned")}
+def statuses(trials: Trials, *more: Trials) -> Finding:
+    status = np.concatenate([part["status"].ravel() for part in (trials, *more)])
+    counts = {name: int((status == name).sum()) for name in STATUSES}
     text = f"{counts['diverged']:,} of {status.size:,} runs diverged"
     if counts["pruned"]:
         share = trials.facts.steps_spent / (status.size * trials.facts.steps)
@@ -139,7 +145,7 @@ def _compare(
     if new is None or old is None:
         if new is not None:
             text = f"{name} cannot be compared with {other}, of which no run completed."
-            yield Finding(kind, text, {"helped": None}, "Add lower values of learning_rate.")
+            yield Finding(kind, text, {"helped": None}, ADD_RATES)
         elif old is not None:
             yield Finding(
                 kind, f"{name} did not help: none of its runs completed.", {"helped": False}
@@ -164,7 +170,8 @@ def _compare(
         text += (
             " It never reached that run's final training loss."
             if steps is None
-            else f" It reached that run's final training loss by step {steps:,}, not {old_steps:,}."
+            else f" It took {count(steps, 'step')} to reach that run's final training loss; "
+            f"that run took {old_steps:,}."
         )
     data = {
         "helped": helped,

@@ -2,6 +2,8 @@
 
 import dataclasses
 import functools
+import textwrap
+from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -9,13 +11,15 @@ import numpy as np
 from optax_momentum._one_run.run import Run
 from optax_momentum._results import cautions, report
 from optax_momentum._results.dataset import Trials, count, show
-from optax_momentum._results.findings import Finding
+from optax_momentum._results.findings import ADD_RATES, LOWER_RATES, Finding, statuses
 from optax_momentum._results.maps import WINNER, add_legend, draw_map
 from optax_momentum._results.result import Result
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
     from matplotlib.figure import Figure
+
+_FEW_TRIALS = 12
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
@@ -25,44 +29,49 @@ class Tuning:
     Attributes:
         probes: The short runs of plain SGD that found the range.
         trials: The full-length runs of the search, on the seed that `tune` was given.
-        finalists: The best of those, run again on fresh seeds.
+        checks: Short runs of the best of those on fresh seeds, to catch any that diverge there.
+            It is `None` where seeds cannot matter.
+        finalists: The best trials, run again at full length on fresh seeds.
         budget: The most training steps that could be spent.
     """
 
     probes: Result
     trials: Result
+    checks: Result | None
     finalists: Result
     budget: int
 
     @property
     def best(self) -> Run:
         """The winner among the finalists, with its mean scores over the fresh seeds."""
+        if self.finalists._trials.best() is None:
+            failure = self.findings["no_winner"]
+            raise RuntimeError(f"There is no best run. {failure.text} {failure.next_step}")
         return self.finalists.best
 
     @property
     def steps_spent(self) -> int:
         """The training steps taken by all runs together."""
-        return self.probes.steps_spent + self.trials.steps_spent + self.finalists.steps_spent
+        stages = (self.probes, self.trials, self.checks, self.finalists)
+        return sum(stage.steps_spent for stage in stages if stage)
 
     @functools.cached_property
     def findings(self) -> dict[str, Finding]:
         """The report as data, by kind."""
         probes, trials, finalists = (r._trials for r in (self.probes, self.trials, self.finalists))
-        # The finalists are too few to have edges or neighbours; the trials are asked instead.
-        found = [
-            f for f in self.finalists.findings.values() if f.kind not in ("edge", "near_divergence")
-        ]
-        if finalists.best() is not None:
-            cell = int(trials.matching(self.best.hyperparams).argmax())
-            found += cautions.edge(trials, cell)
+        found = [*map(_reworded, self._verdict()), *self._cautions()]
+        checked = self.checks.dataset["status"].size if self.checks else 0
         spent = (
-            f"Spent {self.steps_spent:,} of {self.budget:,} steps, on {probes.cells.size} probes, "
-            f"{trials.cells.size} trials, and {finalists.cells.size} finalists on "
+            f"Spent {self.steps_spent:,} of {self.budget:,} steps, on "
+            f"{count(probes.cells.size, 'probe')}, {count(trials.cells.size, 'trial')}, "
+            + f"{count(checked, 'short check')}, "
+            * bool(checked)
+            + f"and {count(finalists.cells.size, 'finalist')} on "
             f"{count(len(finalists.seeds), 'fresh seed')}."
         )
         found += [
             Finding("spent", spent, {"steps": self.steps_spent, "budget": self.budget}),
-            _listing("probes", probes, f"Probes of {probes.facts.steps:,} steps"),
+            _listing("probes", probes, f"Probes of {count(probes.facts.steps, 'step')}"),
             _listing("trials", trials, f"Trials on seed {trials.seeds[0]}"),
         ]
         return {finding.kind: finding for finding in found}
@@ -78,13 +87,53 @@ class Tuning:
         ax_.scatter(*finalists, s=230, facecolors="none", edgecolors="black", label="finalist")
         if (best := self.finalists._trials.best()) is not None:
             ax_.scatter(*finalists[:, best], label="winner on fresh seeds", **WINNER)
-        low, high = ax_.get_xlim()
-        ax_.set_xlim(min(low, probes[0].min() / 1.5), max(high, probes[0].max() * 1.5))
+        rates = np.concatenate([self.trials.dataset["learning_rate"], probes[0], finalists[0]])
+        ax_.set(xscale="log", xlim=(rates.min() / 1.5, rates.max() * 1.5))
         add_legend(ax_)
         return figure
 
     def __repr__(self) -> str:
         return report.render(self.findings.values())
+
+    def _verdict(self) -> Iterator[Finding]:
+        """The finalists' findings. They are too few to have edges or neighbours."""
+        for kind, finding in self.finalists.findings.items():
+            if kind == "runs":
+                yield statuses(self.trials._trials, self.finalists._trials)
+            elif kind not in ("edge", "near_divergence"):
+                yield finding
+
+    def _cautions(self) -> Iterator[Finding]:
+        trials, finalists = self.trials._trials, self.finalists._trials
+        tried = [trials.hyperparams(cell) for cell in range(trials.cells.size)]
+        if (best := finalists.best()) is not None:
+            if (winner := finalists.hyperparams(best)) in tried:
+                yield from map(_reworded, cautions.edge(trials, tried.index(winner)))
+                yield from cautions.near_divergence(trials, tried.index(winner))
+            else:
+                yield Finding(
+                    "backed_off",
+                    "The winner's learning_rate is lower than its trial's, which diverged on a "
+                    "fresh seed.",
+                    {},
+                    "Other seeds may need a lower one still: clip the gradient, or warm up.",
+                )
+        if len(tried) < _FEW_TRIALS:
+            text = f"With only {count(len(tried), 'trial')}, a much better cell may be untried."
+            yield Finding("few_trials", text, {"trials": len(tried)}, "Raise budget.")
+
+
+def _reworded(finding: Finding) -> Finding:
+    """A sweep's finding, for a user who gave no grid."""
+    text, next_step = finding.text, finding.next_step
+    if finding.kind == "winner":
+        text = text.replace(" cell", " finalist", 1)
+    elif finding.kind == "edge":
+        text = "The winner is at the edge of the trials."
+        next_step = str(next_step).replace("Try", "Use om.sweep to try")
+    elif next_step in (LOWER_RATES, ADD_RATES):
+        next_step = "Clip the gradient in the optimizer, or check the loss for NaN."
+    return dataclasses.replace(finding, text=text, next_step=next_step)
 
 
 def _listing(kind: str, trials: Trials, title: str) -> Finding:
@@ -102,7 +151,8 @@ def _listing(kind: str, trials: Trials, title: str) -> Finding:
             for c in cells
         )
         pairs = (f"{rates[c]:.3g}:{score}" for c, score in zip(cells, scores, strict=True))
-        lines.append(f"{show(momentum):<7}| {'  '.join(pairs)}")
+        line = f"{show(momentum):<7}| {'  '.join(pairs)}"
+        lines += textwrap.wrap(line, report.WIDTH - 2, subsequent_indent=f"{'':<7}| ")
     rows = [
         {"hyperparams": trials.hyperparams(cell), "score": trials.score(cell)}
         for cell in range(trials.cells.size)

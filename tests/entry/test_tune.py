@@ -1,5 +1,6 @@
 import functools
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
@@ -27,6 +28,45 @@ def test_an_ill_conditioned_quadratic():
     assert tuned.best.loss < best_plain / 100
     assert tuned.findings["momentum"].data["helped"]
     assert tuned.findings["momentum"].data["baseline_score"] < 1.2 * best_plain
+    diverged = int((tuned.trials.dataset["status"] == "diverged").sum())
+    assert tuned.findings["runs"].data["diverged"] == diverged > 0
+    assert not {"few_trials", "backed_off"} & set(tuned.findings)
+
+
+def test_the_least_budget_finds_momentum_and_says_that_it_is_little():
+    found = om.tune(quadratic(SPECTRUM), steps=300, budget=10).findings
+    assert found["momentum"].data["helped"]
+    assert found["few_trials"].next_step == "Raise budget."
+
+
+def test_momentum_is_a_finalist_even_where_it_is_no_use():
+    tuned = om.tune(om.Problem(jnp.square, 1.0), steps=200, budget=20)
+    assert tuned.best.hyperparams["momentum"] == 0
+    assert tuned.findings["momentum"].data["helped"] is False
+
+
+@pytest.mark.parametrize(("budget", "lowered"), [(10, False), (30, True), (60, True)])
+def test_finalists_that_diverge_on_fresh_seeds_get_lower_rates(budget, lowered):
+    def init(key):  # The search's seed starts where the loss is far flatter than on the others.
+        return jnp.where(jax.random.key_data(key)[-1] == 0, 1.0, 3 + jax.random.uniform(key))
+
+    tuned = om.tune(om.Problem(lambda p: p**4, init=init), steps=100, budget=budget)
+    assert "diverged" in tuned.checks.dataset["status"]
+    assert tuned.best.loss < 0.1
+    assert ("backed_off" in tuned.findings) == lowered
+    assert tuned.steps_spent <= budget * 100
+
+
+def test_no_winner_does_not_advise_tuning():
+    problem = om.Problem(lambda p: p + jnp.where(p == 0, 0, jnp.nan), 0.0)
+    with pytest.raises(RuntimeError, match=r"diverged\. Clip the gradient"):
+        _ = om.tune(problem, steps=5, budget=10).best
+
+
+@pytest.mark.parametrize(("state", "seeds"), [(0.0, 1), (jax.random.key(0), 2)])
+def test_only_a_state_with_keys_needs_several_seeds(state, seeds):
+    problem = om.Problem(lambda p, state: (p**2, state), (1.0, state), stateful=True)
+    assert om.tune(problem, steps=5, budget=10).finalists.dataset.sizes["seed"] == seeds
 
 
 @pytest.mark.parametrize("scale", [1e-4, 1e4])
@@ -113,7 +153,8 @@ def test_starts_with_no_useful_curvature(loss, start, goal):
         (om.Problem(jnp.sqrt, 0.0), {}, "gradient is not finite"),
         (regression(), {"budget": 3}, "budget must be at least 10"),
         (regression(), {"metric": "accuracy"}, "needs a mode"),
-        (regression(), {"optimizer": optax.adam}, "'momentum' is not an argument"),
+        (regression(), {"optimizer": optax.adam}, "unexpected keyword argument 'momentum'"),
+        (regression(), {"optimizer": lambda learning_rate, momentum, decay: 0}, "just those two"),
     ],
 )
 def test_what_cannot_be_tuned(problem, options, message):

@@ -65,6 +65,19 @@ def test_grace_saves_a_slow_starter():
     assert winner(om.Pruning(grace=0, survivors=1)) != winner(False)
 
 
+def test_when_every_survivor_diverges_the_report_blames_pruning():
+    problem = om.Problem(lambda p: (0.01 * p[0] ** 2 + p[1] ** 2) / 2, np.array([1, 1e-15]))
+    grid = {"learning_rate": np.linspace(0.1, 2.6, 100), "momentum": 0}
+    result = om.sweep(problem, grid, steps=640, prune=om.Pruning(survivors=4.0))
+    assert "Prune later" in result.findings["no_winner"].next_step
+
+
+@pytest.mark.parametrize("bad", [{"first": 1}, {"grace": -1}, {"survivors": 0}, {"survivors": 4.5}])
+def test_bad_settings(bad):
+    with pytest.raises((TypeError, ValueError), match=next(iter(bad))):
+        om.Pruning(**bad)
+
+
 def test_survivors_that_do_not_fit_are_replayed(pruned):
     tight = sweep(prune=True, plan=om.Plan(tile=4, wave=8))
     assert_same_bits(tight, pruned)

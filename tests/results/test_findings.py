@@ -145,6 +145,13 @@ def test_still_improving(problem, rate, fires):
     assert ("still_improving" in findings(problem, rate, 0, 400)) == fires
 
 
+@pytest.mark.parametrize(("curves", "advice"), [(False, "or overfit"), (True, "Raise steps")])
+def test_training_loss_alone_is_no_reason_to_train_longer(curves, advice):
+    problem, grid = regression(eval_data=regression().data), {"learning_rate": 1e-4}
+    result = om.sweep(problem, grid, steps=100, eval_history=curves)
+    assert advice in result.findings["still_improving"].next_step
+
+
 @pytest.mark.parametrize(
     ("problem", "rate", "momentum", "fires"),
     [
@@ -157,4 +164,4 @@ def test_still_improving(problem, rate, fires):
 def test_overshoot(problem, rate, momentum, fires):
     found = findings(problem, rate, momentum, 200)
     assert ("overshoot" in found) == fires
-    assert not fires or found["overshoot"].next_step == "Lower learning_rate."
+    assert not fires or "lower learning_rate" in found["overshoot"].next_step
