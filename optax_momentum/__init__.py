@@ -1,21 +1,21 @@
 """SGD with momentum for JAX, and a fast, trustworthy way to find its momentum and learning rate."""
 
 from optax_momentum import theory
+from optax_momentum._cells.grid import momentum_range
+from optax_momentum._engine.plan import Plan
 from optax_momentum._entry.sweep import sweep
 from optax_momentum._entry.train import train
 from optax_momentum._entry.tune import tune
-from optax_momentum._many_runs.cells import momentum_range
-from optax_momentum._many_runs.plan import Plan
-from optax_momentum._many_runs.pruning import Pruning
-from optax_momentum._one_run.curvature import curvature
-from optax_momentum._one_run.problem import Problem
-from optax_momentum._one_run.run import Run
 from optax_momentum._results.concat import concat
 from optax_momentum._results.curves import plot_paths
 from optax_momentum._results.findings import Finding
 from optax_momentum._results.result import Result, load
+from optax_momentum._results.run import Run
 from optax_momentum._results.tuning import Tuning
 from optax_momentum._rule import MomentumState, sgd_momentum
+from optax_momentum._search.pruning import Pruning
+from optax_momentum._training.curvature import curvature
+from optax_momentum._training.problem import Problem
 from optax_momentum._version import __version__
 
 __all__ = [

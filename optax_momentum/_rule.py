@@ -1,4 +1,4 @@
-"""Layer 1. SGD with momentum as an Optax transformation."""
+"""SGD with momentum as an Optax transformation."""
 
 # No `from __future__ import annotations`: Optax's tests compare the annotation of `learning_rate`
 # with the object `optax.ScalarOrSchedule`.

@@ -1,4 +1,4 @@
-"""Layer 1. What momentum does on a quadratic, in closed form.
+"""What momentum does on a quadratic, in closed form.
 
 Every function broadcasts its arguments and computes in NumPy float64. The results are exact on
 quadratics under a constant learning rate, and only a guide elsewhere.

@@ -1,1 +1,1 @@
-"""Layer 5. The entry points, which join the driver to the results."""
+"""The entry points, which join the other layers."""

@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from optax_momentum._many_runs.job import Mode
-from optax_momentum._many_runs.plan import Plan
-from optax_momentum._one_run.problem import check_seed, whole_number
+from optax_momentum._engine.job import Mode
+from optax_momentum._engine.plan import Plan
+from optax_momentum._training.problem import check_seed, whole_number
 
 
 def check_mode(metric: str, mode: Mode | None) -> Mode:

@@ -5,13 +5,13 @@ import importlib
 
 import numpy as np
 
-from optax_momentum._many_runs.cells import label
-from optax_momentum._many_runs.driver import Outcome
-from optax_momentum._many_runs.job import Job
-from optax_momentum._many_runs.table import COMPLETE, STATUSES, Table
-from optax_momentum._one_run.run import Model
+from optax_momentum._cells.grid import label
+from optax_momentum._engine.driver import Outcome
+from optax_momentum._engine.job import Job
+from optax_momentum._engine.table import COMPLETE, STATUSES, Table
 from optax_momentum._results.dataset import Facts, build_dataset
 from optax_momentum._results.result import Result
+from optax_momentum._results.run import Model
 
 _LIBRARIES = ("optax_momentum", "jax", "jaxlib", "optax", "numpy", "xarray")
 

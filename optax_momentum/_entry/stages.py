@@ -6,14 +6,14 @@ from collections.abc import Callable
 
 import numpy as np
 
-from optax_momentum._many_runs.job import DEFAULT_POINTS
-from optax_momentum._many_runs.search import Search, as_cell
-from optax_momentum._many_runs.table import badness
-from optax_momentum._one_run.curvature import Surface
-from optax_momentum._one_run.problem import Problem
+from optax_momentum._engine.job import DEFAULT_POINTS
 from optax_momentum._results.concat import concat
 from optax_momentum._results.dataset import Trials
 from optax_momentum._results.result import Result
+from optax_momentum._search.pattern import Search, as_cell
+from optax_momentum._search.ranking import badness
+from optax_momentum._training.curvature import Surface
+from optax_momentum._training.problem import Problem
 
 Sweep = Callable[..., Result]  # `sweep`, with the problem and the user's options filled in.
 Cell = dict[str, float]

@@ -4,6 +4,11 @@ import os
 from collections.abc import Iterable, Mapping
 from typing import Any, Literal
 
+from optax_momentum._cells.grid import read_grid
+from optax_momentum._engine.devices import Devices
+from optax_momentum._engine.driver import drive
+from optax_momentum._engine.job import Job, Mode, Request
+from optax_momentum._engine.plan import Plan
 from optax_momentum._entry.arguments import (
     check_amount,
     check_eval_history,
@@ -12,17 +17,12 @@ from optax_momentum._entry.arguments import (
     read_seeds,
 )
 from optax_momentum._entry.collect import to_result
-from optax_momentum._many_runs.cells import read_grid
-from optax_momentum._many_runs.checkpoint import Checkpoint
-from optax_momentum._many_runs.devices import Devices
-from optax_momentum._many_runs.driver import drive
-from optax_momentum._many_runs.job import Job, Mode, Request
-from optax_momentum._many_runs.plan import Plan
-from optax_momentum._many_runs.pruning import Pruning
-from optax_momentum._one_run.optimizer import Factory
-from optax_momentum._one_run.problem import Problem, check_problem, whole_number
 from optax_momentum._results.result import Result
 from optax_momentum._rule import sgd_momentum
+from optax_momentum._search.pruning import Pruning
+from optax_momentum._store.checkpoint import Checkpoint
+from optax_momentum._training.optimizer import Factory
+from optax_momentum._training.problem import Problem, check_problem, whole_number
 
 
 def sweep(

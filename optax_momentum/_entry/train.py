@@ -6,18 +6,18 @@ import jax
 import numpy as np
 import optax
 
+from optax_momentum._cells.grid import Cells
+from optax_momentum._engine.devices import Devices
+from optax_momentum._engine.driver import drive
+from optax_momentum._engine.job import Job, Request
+from optax_momentum._engine.plan import Plan
+from optax_momentum._engine.table import STATUSES, Table
 from optax_momentum._entry.arguments import check_eval_history, check_plan
 from optax_momentum._entry.collect import KeptModels, final_scores
-from optax_momentum._many_runs.cells import Cells
-from optax_momentum._many_runs.devices import Devices
-from optax_momentum._many_runs.driver import drive
-from optax_momentum._many_runs.job import Job, Request
-from optax_momentum._many_runs.plan import Plan
-from optax_momentum._many_runs.table import STATUSES, Table
-from optax_momentum._one_run.optimizer import check_transformation
-from optax_momentum._one_run.problem import Problem, check_problem, check_seed, whole_number
-from optax_momentum._one_run.run import Path, Run
+from optax_momentum._results.run import Path, Run
 from optax_momentum._rule import MomentumState
+from optax_momentum._training.optimizer import check_transformation
+from optax_momentum._training.problem import Problem, check_problem, check_seed, whole_number
 
 
 def train(

@@ -9,17 +9,17 @@ from typing import Any
 import jax
 import numpy as np
 
+from optax_momentum._cells.grid import read_grid
+from optax_momentum._engine.job import Mode
 from optax_momentum._entry.arguments import check_mode
 from optax_momentum._entry.stages import back_off, explore, first_guess, probe
 from optax_momentum._entry.sweep import sweep
-from optax_momentum._many_runs.cells import read_grid
-from optax_momentum._many_runs.job import Mode
-from optax_momentum._many_runs.search import Search, as_cell
-from optax_momentum._one_run.leaves import is_key
-from optax_momentum._one_run.optimizer import Factory
-from optax_momentum._one_run.problem import Problem, check_problem, check_seed, whole_number
 from optax_momentum._results.tuning import Tuning
 from optax_momentum._rule import sgd_momentum
+from optax_momentum._search.pattern import Search, as_cell
+from optax_momentum._training.leaves import is_key
+from optax_momentum._training.optimizer import Factory
+from optax_momentum._training.problem import Problem, check_problem, check_seed, whole_number
 
 _LEAST_BUDGET = 10
 _PROBE_SHARE, _FINAL_SHARE = 0.1, 0.47  # Of the budget.

@@ -1,1 +1,1 @@
-"""Layer 4. Reading results: the dataset, report, pictures and files. Nothing here trains."""
+"""The dataset, the report and the pictures."""

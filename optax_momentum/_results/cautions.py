@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from optax_momentum._many_runs.cells import is_numeric
+from optax_momentum._cells.grid import is_numeric
 from optax_momentum._results.dataset import Trials, show
 from optax_momentum._results.findings import Finding
 

@@ -8,10 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from optax_momentum._many_runs.cells import Cells, default_of
-from optax_momentum._one_run.run import Model
+from optax_momentum._cells.grid import Cells, default_of
 from optax_momentum._results.dataset import Trials, build_dataset
 from optax_momentum._results.result import Models, Result
+from optax_momentum._results.run import Model
 
 
 def concat(results: Iterable[Result]) -> Result:

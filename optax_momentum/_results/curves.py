@@ -7,11 +7,11 @@ import jax
 import numpy as np
 from jax.flatten_util import ravel_pytree
 
-from optax_momentum._one_run.objective import Objective, starting_model
-from optax_momentum._one_run.problem import Problem, check_problem
-from optax_momentum._one_run.run import Run
 from optax_momentum._results.canvas import canvas
 from optax_momentum._results.dataset import Trials
+from optax_momentum._results.run import Run
+from optax_momentum._training.objective import Objective, starting_model
+from optax_momentum._training.problem import Problem, check_problem
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from optax_momentum._many_runs.cells import Cells, label, labels
-from optax_momentum._many_runs.table import badness
+from optax_momentum._cells.grid import Cells, label, labels
+from optax_momentum._search.ranking import badness
 
 if TYPE_CHECKING:
     import xarray

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from optax_momentum._many_runs.table import STATUSES
+from optax_momentum._engine.table import STATUSES
 from optax_momentum._results.dataset import Trials, count, show
 
 LOWER_RATES = "Try a learning_rate 10 to 100 times lower, or let om.tune find the range."

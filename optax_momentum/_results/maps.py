@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 
 from optax_momentum import theory
-from optax_momentum._many_runs.cells import EFFECTIVE
+from optax_momentum._cells.grid import EFFECTIVE
 from optax_momentum._results.canvas import canvas
 from optax_momentum._results.dataset import Trials, show
 from optax_momentum._results.scales import Scale, colour_scale

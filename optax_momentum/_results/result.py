@@ -7,13 +7,14 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from optax_momentum._many_runs.plan import Plan
-from optax_momentum._one_run.run import Model, Run
-from optax_momentum._results import files, report
+from optax_momentum._engine.plan import Plan
+from optax_momentum._results import report
 from optax_momentum._results.curves import draw_history
 from optax_momentum._results.dataset import Trials
 from optax_momentum._results.findings import Finding, no_winner
 from optax_momentum._results.maps import draw_map
+from optax_momentum._results.run import Model, Run
+from optax_momentum._store import files
 
 if TYPE_CHECKING:
     import xarray

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from optax_momentum._many_runs.cells import EFFECTIVE, is_numeric
+from optax_momentum._cells.grid import EFFECTIVE, is_numeric
 from optax_momentum._results.dataset import show
 
 _SYMBOLS = {

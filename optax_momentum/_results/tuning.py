@@ -8,12 +8,12 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from optax_momentum._one_run.run import Run
 from optax_momentum._results import cautions, report
 from optax_momentum._results.dataset import Trials, count, show
 from optax_momentum._results.findings import ADD_RATES, LOWER_RATES, Finding, statuses
 from optax_momentum._results.maps import WINNER, add_legend, draw_map
 from optax_momentum._results.result import Result
+from optax_momentum._results.run import Run
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

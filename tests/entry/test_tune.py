@@ -8,7 +8,7 @@ import pytest
 from problems import X, Y, quadratic, regression, squared_error
 
 import optax_momentum as om
-from optax_momentum._many_runs import wave
+from optax_momentum._engine import wave
 
 SPECTRUM = np.geomspace(1e-3, 1, 30)
 

@@ -1,0 +1,1 @@
+"""Grids, and the groups of their cells that share a program."""

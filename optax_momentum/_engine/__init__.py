@@ -1,0 +1,1 @@
+"""The plan, the kernel, and a population of runs on devices."""

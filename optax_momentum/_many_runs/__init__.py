@@ -1,1 +1,0 @@
-"""Layer 3. Many runs: the cells, the plan and the one driver, which returns plain arrays."""

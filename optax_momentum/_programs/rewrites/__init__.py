@@ -1,0 +1,1 @@
+"""Faster forms of a program that give the same values, to rounding."""

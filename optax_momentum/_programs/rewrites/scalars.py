@@ -1,0 +1,158 @@
+"""Tiny models, computed one scalar at a time.
+
+Under `vmap`, a parameter of shape (2,) becomes (cells, 2), and the CPU spends its time shuffling
+lanes. Held as two arrays of shape (cells,), each lane is a cell, and indexing costs nothing.
+"""
+
+import dataclasses
+import functools
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from optax_momentum._programs.program import bind, inner_jaxprs
+from optax_momentum._training.problem import PyTree
+
+_MOST_ELEMENTS = 16
+
+_ELEMENTWISE = {
+    *("abs", "add", "add_any", "and", "atan", "convert_element_type", "copy", "cos", "div", "eq"),
+    *("exp", "expm1", "ge", "gt", "integer_pow", "is_finite", "le", "log", "log1p", "logistic"),
+    *("lt", "max", "min", "mul", "ne", "neg", "not", "or", "pow", "rsqrt", "select_n", "sign"),
+    *("sin", "sqrt", "square", "stop_gradient", "sub", "tanh"),
+}
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Elements:
+    """An array as a pytree of its scalars."""
+
+    scalars: list[Any]
+    shape: tuple[int, ...] = dataclasses.field(metadata={"static": True})
+
+
+def split(array: Any, batched: bool = False) -> Any:
+    """`array` as `Elements`, unless it is a scalar. With `batched`, each keeps the leading axis."""
+    if isinstance(array, Elements) or not (shape := jnp.shape(array)[batched:]):
+        return array
+    return Elements([jnp.asarray(array)[(..., *index)] for index in np.ndindex(shape)], shape)
+
+
+def join(value: Any) -> Any:
+    """The inverse of `split`."""
+    if not isinstance(value, Elements):
+        return value
+    stacked = jnp.stack(value.scalars, axis=-1)
+    return stacked.reshape(*stacked.shape[:-1], *value.shape)
+
+
+def suits(jaxpr: Any) -> bool:
+    """Whether every operation in `jaxpr` is small, and has a rule here if it needs one."""
+    for equation in jaxpr.eqns:
+        name, avals = (
+            equation.primitive.name,
+            [v.aval for v in (*equation.invars, *equation.outvars)],
+        )
+        if name == "jit":
+            if not suits(inner_jaxprs(equation)[0]):
+                return False
+        elif any(getattr(aval, "shape", ()) for aval in avals) and not (
+            (name in _ELEMENTWISE or name in _RULES)
+            and all(0 < aval.size <= _MOST_ELEMENTS for aval in avals)
+        ):
+            return False
+    return True
+
+
+def call(traced: Any, consts: Any, *args: PyTree) -> PyTree:
+    """Calls a `Traced` that `suits`, with `Elements` in the place of arrays."""
+    leaves = jax.tree.leaves(args, is_leaf=lambda x: isinstance(x, Elements))
+    return traced.unflatten(map(split, traced.replay(consts, leaves, _bind)))
+
+
+def _bind(equation: Any, operands: list[Any]) -> Any:
+    if not any(getattr(v.aval, "shape", ()) for v in (*equation.invars, *equation.outvars)):
+        return bind(equation, operands)
+    grids, name = [_grid(operand) for operand in operands], equation.primitive.name
+    if name in _ELEMENTWISE:
+        shape = equation.outvars[0].aval.shape
+        columns = zip(*(np.broadcast_to(grid, shape).flat for grid in grids), strict=True)
+        return Elements([bind(equation, list(scalars)) for scalars in columns], shape)
+    out = _RULES[name](*grids, **equation.params)
+    values = [
+        Elements(list(grid.flat), var.aval.shape) if var.aval.shape else grid.flat[0]
+        for grid, var in zip(out if isinstance(out, list) else [out], equation.outvars, strict=True)
+    ]
+    return values if equation.primitive.multiple_results else values[0]
+
+
+def _grid(value: Any) -> np.ndarray:
+    """A NumPy array of scalar tracers, so that NumPy can do the indexing."""
+    value = split(value)
+    value = value if isinstance(value, Elements) else Elements([value], ())
+    return np.fromiter(value.scalars, object, len(value.scalars)).reshape(value.shape)
+
+
+def _slice(x: np.ndarray, start_indices: Any, limit_indices: Any, strides: Any) -> np.ndarray:
+    return x[tuple(map(slice, start_indices, limit_indices, strides or [1] * x.ndim))]
+
+
+def _broadcast(x: np.ndarray, shape: Any, broadcast_dimensions: Any, **_: Any) -> np.ndarray:
+    new = [axis for axis in range(len(shape)) if axis not in broadcast_dimensions]
+    return np.broadcast_to(np.expand_dims(x, new), shape)
+
+
+def _pad(x: np.ndarray, filler: np.ndarray, padding_config: Any) -> np.ndarray:
+    for axis, (low, high, gap) in enumerate(padding_config):
+        source = {low + index * (gap + 1): index for index in range(x.shape[axis])}
+        padded = np.concatenate([x, np.broadcast_to(filler, x.shape)], axis)
+        x = padded.take([source.get(i, -1) for i in range(max(source) + 1 + high)], axis)
+    return x
+
+
+def _sum(x: np.ndarray, axes: Any, **_: Any) -> np.ndarray:
+    terms = np.moveaxis(x, axes, range(x.ndim - len(axes), x.ndim))
+    terms = terms.reshape(*terms.shape[: x.ndim - len(axes)], -1)
+    sums = [functools.reduce(operator.add, row) for row in terms.reshape(-1, terms.shape[-1])]
+    return np.fromiter(sums, object, len(sums))
+
+
+def _dot(
+    x: np.ndarray, y: np.ndarray, dimension_numbers: Any, preferred_element_type: Any, **_: Any
+) -> np.ndarray:
+    def arrange(grid: np.ndarray, contracted: Any, batch: Any) -> np.ndarray:
+        free = [axis for axis in range(grid.ndim) if axis not in (*contracted, *batch)]
+        sizes = [int(np.prod([grid.shape[a] for a in axes])) for axes in (batch, free, contracted)]
+        return grid.transpose(*batch, *free, *contracted).reshape(sizes)
+
+    (x_sum, y_sum), (x_batch, y_batch) = dimension_numbers
+    x, y = np.broadcast_arrays(
+        arrange(x, x_sum, x_batch)[:, :, None], arrange(y, y_sum, y_batch)[:, None]
+    )
+    terms = [
+        jnp.asarray(a, preferred_element_type) * jnp.asarray(b, preferred_element_type)
+        for a, b in zip(x.flat, y.flat, strict=True)
+    ]
+    return _sum(_grid(Elements(terms, x.shape)), [3])
+
+
+# Each gives its scalars in row-major order. Their shape is taken from the jaxpr.
+_RULES: dict[str, Callable[..., Any]] = {
+    "broadcast_in_dim": _broadcast,
+    "concatenate": lambda *xs, dimension: np.concatenate(xs, dimension),
+    "dot_general": _dot,
+    "pad": _pad,
+    "reduce_sum": _sum,
+    "reshape": lambda x, dimensions, **_: x.transpose(dimensions or range(x.ndim)),
+    "slice": _slice,
+    "split": lambda x, sizes, axis: np.split(x, np.cumsum(sizes)[:-1], axis),
+    "squeeze": lambda x, **_: x,
+    "stack": lambda *xs, axis: np.stack(xs, axis),
+    "transpose": lambda x, permutation: x.transpose(permutation),
+    "unstack": lambda x, axis: np.split(x, x.shape[axis], axis),
+}

@@ -1,0 +1,1 @@
+"""Ranking, pruning and tuning: policies that drive a population."""

@@ -1,0 +1,55 @@
+"""Successive halving: which cells to stop early, and when."""
+
+import dataclasses
+import math
+
+import numpy as np
+
+from optax_momentum._training.problem import whole_number
+
+_LEAST_STEPS = 10
+_RESERVED = 32  # To cut deeper than this saves few steps, and loses slow starters.
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Pruning:
+    """How `sweep(..., prune=)` stops unpromising cells.
+
+    Runs are scored at *rungs*: after half of the steps, a quarter, and so on down to `first`. At
+    each, the number of places halves. Schedules are not shortened.
+
+    Attributes:
+        first: The share of the steps that every run takes before any is judged. None is
+            judged before step 10.
+        grace: A run is not judged before step `grace / (1 − γ)`. Momentum takes about
+            1/(1 − γ) steps to get up to speed, so without this a low γ would always look better.
+        survivors: At least this many of the cells that are judged at a rung go on.
+    """
+
+    first: float = 1 / 64
+    grace: float = 1.0
+    survivors: int = 4
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "survivors", whole_number("survivors", self.survivors, 1))
+        if not (0 < self.first < 1 and self.grace >= 0):
+            raise ValueError(f"Pruning needs 0 < first < 1 and grace >= 0, but got {self}.")
+
+    def rungs(self, steps: int) -> list[int]:
+        earliest = max(_LEAST_STEPS, math.ceil(steps * self.first))
+        halves = (math.ceil(steps / 2**k) for k in range(steps.bit_length(), 0, -1))
+        return [step for step in halves if step >= earliest] or [earliest] * (earliest < steps)
+
+    def losers(
+        self, rung: int, step: int, badness: np.ndarray, running: np.ndarray, momenta: np.ndarray
+    ) -> np.ndarray:
+        """The running cells to stop at the `rung`th rung, given each cell's badness there."""
+        # Rounded, since 10 · (1 − 0.9) is a hair under 1.
+        judged = np.flatnonzero(running & (np.round(step * (1 - momenta), 5) >= self.grace))
+        ranked = judged[np.argsort(badness[judged], kind="stable")]
+        places, waiting = len(badness) / 2 ** (rung + 1), running.sum() - len(judged)
+        # Cells in their grace take places too, but must not crowd out those that have been judged.
+        reserved = max(places / 3, min(places, _RESERVED))
+        free = max(self.survivors, math.ceil(max(places - waiting, reserved)))
+        # The best plain SGD always goes on, so that the report can say whether momentum helped.
+        return np.setdiff1d(ranked[free:], ranked[momenta[ranked] == 0][:1])

@@ -1,0 +1,1 @@
+"""One run's training step, its batches and its scores."""

@@ -1,0 +1,59 @@
+"""A sweep that tests run on several devices or processes. It saves what it found.
+
+python spread.py RESULT_FILE CHECKPOINT_FOLDER [PORT PROCESS]
+"""
+
+import re
+import sys
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import optax_momentum as om
+from optax_momentum._engine import programs
+
+GRID = {"learning_rate": [0.003, 0.01, 0.03, 0.1, 1e4, 1e5, 1e6], "momentum": [0, 0.5, 0.9]}
+
+
+def sweep(**options):
+    rng = np.random.default_rng(0)
+    x, frozen = rng.normal(size=(30, 3)), jnp.array([1.0, -2.0, 0.5])
+
+    def loss(w, batch, key):
+        return jnp.mean((batch @ (w - frozen) + 0.1 * jax.random.normal(key)) ** 2)
+
+    problem = om.Problem(
+        loss, init=lambda key: jax.random.normal(key, (3,)), data=x, batch_size=8, stochastic=True
+    )
+    return om.sweep(problem, GRID, steps=45, seeds=2, prune=True, **options)
+
+
+if __name__ == "__main__":
+    path, folder, *cluster = sys.argv[1:]
+    if cluster:
+        jax.distributed.initialize(
+            f"127.0.0.1:{cluster[0]}",
+            num_processes=2,
+            process_id=int(cluster[1]),
+            cluster_detection_method="deactivate",
+            coordinator_bind_address=f"127.0.0.1:{cluster[0]}",
+        )
+    result = sweep(checkpoint=folder, checkpoint_every=0.3, plan=om.Plan(tile=2))
+    for compiled in programs._cache.values():
+        talk = re.search(r"all-(reduce|gather|to-all)|collective-permute", compiled.as_text())
+        assert not talk, talk
+    again = sweep(checkpoint=folder)
+    assert again.dataset.equals(result.dataset)
+    if cluster:
+        with pytest.raises(ValueError, match="processes differ in their starting point"):
+            om.sweep(om.Problem(jnp.square, float(cluster[1])), GRID, steps=1)
+        with pytest.raises((FileNotFoundError, RuntimeError), match=r"same folder|Another process"):
+            sweep(checkpoint=f"{folder}{cluster[1]}")
+    else:
+        assert sweep(devices=jax.devices()[1:]).dataset.attrs["device"].startswith("3 x")
+        with jax.default_device(jax.devices()[2]):
+            assert sweep().dataset.attrs["device"].startswith("1 x")
+    result.dataset["winner"] = ("weight", np.asarray(again.best.params))
+    result.save(path)

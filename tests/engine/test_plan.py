@@ -1,0 +1,52 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from problems import assert_same_bits, regression
+
+import optax_momentum as om
+from optax_momentum._cells.grid import read_grid
+from optax_momentum._engine.devices import Devices
+from optax_momentum._engine.job import Job, Request
+from optax_momentum._engine.plan import propose
+
+
+def tile(problem, cells=1024):
+    request = Request(
+        problem=problem,
+        cells=read_grid({"learning_rate": np.linspace(0, 1, cells)}, om.sgd_momentum),
+        optimizer=om.sgd_momentum,
+        steps=1,
+        seeds=(0,),
+        history=0,
+        eval_history=False,
+    )
+    return propose(Job(request), Devices(jax.devices("cpu")[0]), om.Plan(threads=2)).tile
+
+
+def linear(outputs, frozen=None):
+    def loss(w, x):
+        return jnp.mean(((x if frozen is None else jnp.tanh(x @ frozen) @ frozen.T) @ w) ** 2)
+
+    return om.Problem(loss, np.ones((500, outputs)), data=np.ones((200, 500)))
+
+
+def test_tiles_are_wider_the_more_the_cells_share():
+    backbone = np.ones((500, 4000), np.float32)
+    assert tile(linear(500)) == 1
+    assert 1 < tile(linear(4)) < tile(linear(4, backbone))
+    assert tile(linear(1, backbone), cells=8) == 8  # Splitting would compute the backbone twice.
+
+
+def test_a_plan_can_be_handed_back():
+    grid = {"learning_rate": np.linspace(0.01, 0.1, 7)}
+    first = om.sweep(regression(batch_size=3), grid, steps=9)
+    again = om.sweep(regression(batch_size=3), grid, steps=9, plan=first.plan)
+    assert again.plan == first.plan
+    assert_same_bits(first, again)
+
+
+@pytest.mark.parametrize("fields", [{"tile": 0}, {"threads": 1.5}, {"loop": "while"}])
+def test_bad_plans(fields):
+    with pytest.raises((ValueError, TypeError), match=next(iter(fields))):
+        om.Plan(**fields)
