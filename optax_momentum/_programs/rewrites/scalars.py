@@ -14,8 +14,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from optax_momentum._programs.program import bind, inner_jaxprs
-from optax_momentum._training.problem import PyTree
+from optax_momentum._programs.arrays import Arrays, PyTree
+from optax_momentum._programs.program import Equation, Program, bind
 
 _MOST_ELEMENTS = 16
 
@@ -51,44 +51,40 @@ def join(value: Any) -> Any:
     return stacked.reshape(*stacked.shape[:-1], *value.shape)
 
 
-def suits(jaxpr: Any) -> bool:
-    """Whether every operation in `jaxpr` is small, and has a rule here if it needs one."""
-    for equation in jaxpr.eqns:
-        name, avals = (
-            equation.primitive.name,
-            [v.aval for v in (*equation.invars, *equation.outvars)],
-        )
-        if name == "jit":
-            if not suits(inner_jaxprs(equation)[0]):
-                return False
-        elif any(getattr(aval, "shape", ()) for aval in avals) and not (
-            (name in _ELEMENTWISE or name in _RULES)
-            and all(0 < aval.size <= _MOST_ELEMENTS for aval in avals)
+def suits(program: Program) -> bool:
+    """Whether every operation is small, and has a rule here if it needs one."""
+    for equation in program.body.equations:
+        name, avals = equation.name, [v.aval for v in (*equation.invars, *equation.outvars)]
+        if equation.bodies or (
+            any(getattr(aval, "shape", ()) for aval in avals)
+            and not (
+                (name in _ELEMENTWISE or name in _RULES)
+                and all(0 < aval.size <= _MOST_ELEMENTS for aval in avals)
+            )
         ):
             return False
     return True
 
 
-def call(traced: Any, consts: Any, *args: PyTree) -> PyTree:
-    """Calls a `Traced` that `suits`, with `Elements` in the place of arrays."""
+def call(program: Program, *args: PyTree) -> PyTree:
+    """Calls a program that `suits`, with `Elements` in the place of arrays."""
     leaves = jax.tree.leaves(args, is_leaf=lambda x: isinstance(x, Elements))
-    return traced.unflatten(map(split, traced.replay(consts, leaves, _bind)))
+    return program.unflatten(map(split, program.replay(leaves, _bind)))
 
 
-def _bind(equation: Any, operands: list[Any]) -> Any:
+def _bind(equation: Equation, operands: Arrays) -> Arrays:
     if not any(getattr(v.aval, "shape", ()) for v in (*equation.invars, *equation.outvars)):
         return bind(equation, operands)
-    grids, name = [_grid(operand) for operand in operands], equation.primitive.name
-    if name in _ELEMENTWISE:
+    grids = [_grid(operand) for operand in operands]
+    if equation.name in _ELEMENTWISE:
         shape = equation.outvars[0].aval.shape
         columns = zip(*(np.broadcast_to(grid, shape).flat for grid in grids), strict=True)
-        return Elements([bind(equation, list(scalars)) for scalars in columns], shape)
-    out = _RULES[name](*grids, **equation.params)
-    values = [
+        return [Elements([bind(equation, list(scalars))[0] for scalars in columns], shape)]
+    out = _RULES[equation.name](*grids, **equation.params)
+    return [
         Elements(list(grid.flat), var.aval.shape) if var.aval.shape else grid.flat[0]
         for grid, var in zip(out if isinstance(out, list) else [out], equation.outvars, strict=True)
     ]
-    return values if equation.primitive.multiple_results else values[0]
 
 
 def _grid(value: Any) -> np.ndarray:

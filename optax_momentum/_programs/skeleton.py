@@ -1,0 +1,111 @@
+"""When two programs are the same: in all but their constants, or in those too."""
+
+import enum
+from collections.abc import Callable, Hashable, Mapping
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from optax_momentum._programs.arrays import PyTree, digest
+from optax_momentum._programs.program import Body, Program, Var, from_jaxpr, walk
+
+_PLAIN = (type(None), bool, int, float, complex, str, bytes, np.dtype, np.generic, enum.Enum)
+
+
+class Skeleton(NamedTuple):
+    """All of a program but the values of its constants.
+
+    Attributes:
+        text: A digest that is the same in every process.
+        opaque: The Python objects that the text cannot describe, such as a callback. Each is
+            equal only to itself, so that when in doubt, programs differ.
+    """
+
+    text: str
+    opaque: tuple[Hashable, ...]
+
+
+class _Itself:
+    def __init__(self, value: object) -> None:
+        self.value = value
+
+    def __hash__(self) -> int:
+        return id(self.value)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _Itself) and self.value is other.value
+
+
+def skeleton(program: Program) -> Skeleton:
+    numbers: dict[Var, int] = {}
+    opaque: list[Hashable] = []
+    contexts: dict[Any, str] = {}
+
+    def define(variables: list[Var]) -> list[Any]:
+        for var in variables:
+            numbers[var] = len(numbers)
+        return [
+            (getattr(v.aval, "shape", None), str(getattr(v.aval, "dtype", ""))) for v in variables
+        ]
+
+    def read(variables: list[Var]) -> list[int]:
+        return [numbers[var] for var in variables]
+
+    def outline(body: Body) -> list[Any]:
+        lines: list[Any] = [define(body.invars)]
+        for equation in body.equations:
+            if equation.context not in contexts:
+                contexts[equation.context] = repr(equation.context)
+            lines += [
+                equation.name,
+                read(equation.invars),
+                _describe(equation.params, opaque),
+                contexts[equation.context],
+                list(map(outline, equation.bodies)),
+                define(equation.outvars),
+            ]
+        return [*lines, read(body.outvars)]
+
+    lines = [define([constant.var for constant in program.constants]), outline(program.body)]
+    trees = jax.tree.structure((program.inputs, program.outputs))
+    return Skeleton(digest(f"{lines}{trees}"), tuple(opaque))
+
+
+def fingerprint(program: Program, digests: Callable[[PyTree], str] = digest) -> str:
+    """A digest of a program with its constants, that is the same in every process.
+
+    The Python behind a callback cannot be compared, so its result on one made-up input stands in.
+    """
+    parts = [skeleton(program).text, [constant.value for constant in program.constants]]
+    if any("pure_callback" in equation.name for equation in walk(program.body)):
+        rng = np.random.default_rng(0)
+
+        def sample(aval: Any) -> Any:
+            if jax.dtypes.issubdtype(aval.dtype, jax.dtypes.prng_key):
+                return jax.numpy.zeros(aval.shape, aval.dtype)
+            return rng.random(aval.shape).astype(aval.dtype)
+
+        parts.append(program.replay([sample(var.aval) for var in program.body.invars]))
+    return digests(parts)
+
+
+def _describe(value: Any, opaque: list[Hashable]) -> Any:
+    """A parameter of an equation, as plain values whose `repr` leaves nothing out."""
+    if isinstance(value, _PLAIN):
+        return value
+    if isinstance(value, tuple | list):
+        return [_describe(item, opaque) for item in value]
+    if isinstance(value, Mapping):
+        return [(key, _describe(value[key], opaque)) for key in sorted(value)]
+    if hasattr(value, "eqns"):
+        inner = from_jaxpr(value)
+        opaque += (outline := skeleton(inner)).opaque
+        return digest([outline.text, [constant.value for constant in inner.constants]])
+    if hasattr(value, "__array__"):
+        return digest(value)
+    text, from_jax = repr(value), type(value).__module__.partition(".")[0] in ("jax", "jaxlib")
+    if from_jax and not callable(value) and "0x" not in text and "..." not in text:
+        return text
+    opaque.append(_Itself(value))
+    return getattr(value, "__name__", type(value).__name__)
