@@ -1,17 +1,23 @@
 """The batches of a run, in blocks of many steps. They depend on the seed and the step alone."""
 
-import hashlib
+import functools
 import itertools
 from collections.abc import Iterable, Iterator
-from typing import Any, NamedTuple, Protocol
+from typing import NamedTuple, Protocol
 
 import jax
 import numpy as np
+import xxhash
 
-from optax_momentum._training.leaves import count_bytes, is_key, shapes, signature
-from optax_momentum._training.problem import Problem, PyTree, as_arrays, count_examples
+from optax_momentum._programs.arrays import PyTree, add_to_digest, count_bytes, shapes, signature
+from optax_momentum._training.data import Columns, Source, as_arrays, count_examples
 
-_BLOCK_BYTES = 2**23
+Marks = dict[int, str]
+"""A stream's running digest after its first batch, and after the furthest that was read."""
+
+_STREAM_BYTES, _STREAM_STEPS = 2**23, 64
+_INDEX_BYTES, _INDEX_STEPS = 2**18, 1024
+_STEPS_WITHOUT_ROWS = 4096
 
 
 class Block(NamedTuple):
@@ -41,78 +47,88 @@ def pick(data: PyTree, rows: PyTree, index: jax.Array) -> PyTree:
 
 
 class Batches:
-    """Serves one call's batches, and sees to it that a stream gives the same ones each time.
+    """Serves one call's training batches, and sees to it that a stream repeats itself.
 
     Attributes:
         data: The arrays that blocks refer to, if any.
-        rows: The shapes of the first block's rows.
-        eval_batch: The shapes of the first batch that is scored.
-        first_digest: Of the first batch of each stream.
-        marks: For each seed, a stream's running digest after its first and its furthest batch.
+        first: The shapes of the first batch.
+        marks: For each seed of a stream.
     """
 
-    def __init__(self, problem: Problem, steps: int, first_seed: int) -> None:
-        self.problem, self.steps = problem, steps
-        self.marks: dict[int, dict[int, str]] = {}
-        self.first_digest = hashlib.sha256()
-        self._opened: dict[tuple[str, int], Iterator[PyTree]] = {}
-        self.data = None if callable(problem.data) else problem.data
-        self.rows = None
-        if callable(problem.data):
-            batch = self._peek("data", first_seed)
-            self.rows = shapes(batch, (_capacity(count_bytes(batch), 64),))
-        elif size := problem.batch_size:
-            self.rows = jax.ShapeDtypeStruct((_capacity(4 * size, 1024), size), np.uint32)
-        if callable(problem.eval_data):
-            self.eval_batch = shapes(self._peek("eval_data", first_seed))
-        elif callable(problem.scored_data):
-            self.eval_batch = self.batch_like(self.rows)
+    def __init__(self, source: Source, first_seed: int) -> None:
+        self.source, self.streamed = source, callable(source.data)
+        self.marks: dict[int, Marks] = {}
+        self.columns: Columns = {}
+        self._opened: dict[int, Iterator[PyTree]] = {}
+        self.data = None if self.streamed else as_arrays("data", source.data, self.columns)
+        if self.streamed:
+            stream = self.stream("data", first_seed)
+            if (batch := next(stream, None)) is None:
+                raise ValueError(f"The stream data({first_seed}) gave no batches.")
+            # The pass is kept for its next reader, so that it is not opened twice.
+            self._opened[first_seed] = itertools.chain([copy(batch)], stream)
+            self.first = shapes(batch)
+            _Stream(iter([batch]), self.marks.setdefault(first_seed, {}), 1, 1)
         else:
-            self.eval_batch = shapes(next(self.scored(first_seed)))
+            self.first = self.batch_like(self.rows_like(None, 1))
+
+    def capacity(self, batch: PyTree, least: int) -> int:
+        """The most steps in a block of such batches."""
+        if self.streamed:
+            return max(least, min(_STREAM_STEPS, _STREAM_BYTES // max(1, count_bytes(batch))))
+        if size := self.source.batch_size:
+            return max(least, min(_INDEX_STEPS, _INDEX_BYTES // (4 * size)))
+        return max(least, _STEPS_WITHOUT_ROWS)
+
+    def rows_like(self, batch: PyTree, least: int) -> PyTree:
+        """The shapes of a block's rows."""
+        leading = (self.capacity(batch, least),)
+        if self.streamed:
+            return shapes(batch, leading)
+        size = self.source.batch_size
+        return jax.ShapeDtypeStruct((*leading, size), np.uint32) if size else None
 
     def batch_like(self, rows: PyTree) -> PyTree:
         """The shapes of one batch from a block."""
-        return jax.eval_shape(pick, shapes(self.data), shapes(rows), np.uint32(0))
+        if rows is None:
+            return shapes(self.data)
+        source, leading = (rows, ()) if self.streamed else (self.data, rows.shape[1:])
+        one = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape[1:], x.dtype), source)
+        return shapes(one, leading)
 
-    def reader(self, seed: int, step: int) -> Reader:
-        """Reads `seed`'s batches from `step` on."""
-        if callable(self.problem.data):
+    def reader(self, seed: int, step: int, last_step: int, least: int = 1) -> Reader:
+        """Reads `seed`'s batches from `step` on, in blocks with room for at least `least`."""
+        if self.streamed:
             marks = self.marks.setdefault(seed, {})
-            return _Stream(self.stream("data", seed), marks, step, self.steps)
-        if self.rows is not None:
-            return _Shuffle(count_examples(self.data), self.rows.shape, seed, step)
-        return lambda most: Block(None, most)
+            stream = _Stream(self.stream("data", seed), marks, step, last_step)
+            return functools.partial(stream.block, lambda batch: self.rows_like(batch, least))
+        if (rows := self.rows_like(None, least)) is not None:
+            return _Shuffle(count_examples(self.data), rows.shape, seed, step)
+        return lambda most: Block(None, min(most, self.capacity(None, least)))
 
-    def scored(self, seed: int) -> Iterator[PyTree]:
-        """The batches that a run is scored on."""
-        source, size = self.problem.scored_data, self.problem.eval_batch_size
-        if callable(self.problem.eval_data):
-            return self.stream("eval_data", seed)
-        if callable(source):  # It may never end, so the training data is what was trained on.
-            return itertools.islice(self.stream("data", seed), self.steps)
-        return in_order(source, size)
+    def checked(self, seed: int, steps: int) -> Iterator[PyTree]:
+        """A stream's first batches one by one, compared with those that were trained on."""
+        stream = _Stream(self.stream("data", seed), self.marks.setdefault(seed, {}), 0, steps)
+        return (copy(stream.take()) for _ in range(steps))
 
     def stream(self, name: str, seed: int) -> Iterator[PyTree]:
-        """A fresh pass over the stream `data` or `eval_data`."""
-        if (name, seed) in self._opened:
-            return self._opened.pop((name, seed))
-        source = getattr(self.problem, name)(seed)
+        """A fresh pass over the stream `data` or `eval_data`.
+
+        Loaders may reuse their buffers, so a batch must be copied before any other is read.
+        """
+        if name == "data" and seed in self._opened:
+            return self._opened.pop(seed)
+        source = getattr(self.source, name)(seed)
         if not isinstance(source, Iterable) and not hasattr(source, "__getitem__"):
             raise TypeError(
                 f"{name}(seed) must return an iterable of batches, but returned a "
                 f"{type(source).__name__}."
             )
-        return (as_arrays(f"A batch of {name}", batch) for batch in source)
+        return (as_arrays(f"A batch of {name}", batch, self.columns) for batch in source)
 
-    def _peek(self, name: str, seed: int) -> PyTree:
-        """The first batch. The pass is kept for its next reader, so that it is not opened twice."""
-        stream = self.stream(name, seed)
-        first = next(stream, None)
-        if first is None:
-            raise ValueError(f"The stream {name}({seed}) gave no batches.")
-        add_to_digest(self.first_digest, first)
-        self._opened[name, seed] = itertools.chain([first], stream)
-        return first
+
+def copy(batch: PyTree) -> PyTree:
+    return jax.tree.map(lambda x: x if isinstance(x, jax.Array) else np.array(x), batch)
 
 
 def in_order(data: PyTree, size: int | None) -> Iterator[PyTree]:
@@ -122,17 +138,6 @@ def in_order(data: PyTree, size: int | None) -> Iterator[PyTree]:
         return
     for start in range(0, count_examples(data), size):
         yield jax.tree.map(lambda x, start=start: np.asarray(x)[start : start + size], data)
-
-
-def add_to_digest(digest: Any, tree: PyTree) -> None:
-    for leaf in jax.tree.leaves(tree):
-        array = np.asarray(jax.random.key_data(leaf) if is_key(leaf) else leaf)
-        digest.update(f"{array.dtype}{array.shape}".encode())
-        digest.update(np.ascontiguousarray(array).reshape(-1).view(np.uint8))
-
-
-def _capacity(step_bytes: int, most: int) -> int:
-    return max(1, min(most, _BLOCK_BYTES // max(1, step_bytes)))
 
 
 class _Shuffle:
@@ -161,28 +166,43 @@ class _Shuffle:
 
 
 class _Stream:
-    """Stacks a stream's batches. A block ends where their shape changes."""
+    """One pass over a stream, which is compared with the passes before it."""
 
-    def __init__(
-        self, batches: Iterator[PyTree], marks: dict[int, str], step: int, needed: int
-    ) -> None:
+    def __init__(self, batches: Iterator[PyTree], marks: Marks, step: int, needed: int) -> None:
         self.batches, self.marks, self.needed = batches, marks, needed
-        self.digest, self.count = hashlib.sha256(), 0
+        self.hasher, self.count = xxhash.xxh3_128(), 0
         self.waiting: PyTree = None
         for _ in range(step):
-            self._take()
+            self.take()
 
-    def __call__(self, most: int) -> Block:
-        first = self._look()
-        capacity, kind = _capacity(count_bytes(first), 64), signature(first)
-        rows = jax.tree.map(lambda x: np.zeros(x.shape, x.dtype), shapes(first, (capacity,)))
-        steps = 0
-        while steps < min(most, capacity) and signature(self._look()) == kind:
-            # Copied before the next is read, since loaders may reuse their buffers.
-            for stack, leaf in zip(*map(jax.tree.leaves, (rows, self._take())), strict=True):
+    def block(self, rows_like: PyTree, most: int) -> Block:
+        """Stacks the next batches. A block ends where their shape changes."""
+        kind = signature(first := self._look())
+        rows = jax.tree.map(lambda x: np.zeros(x.shape, x.dtype), rows_like(first))
+        stacks, steps = jax.tree.leaves(rows), 0
+        while steps < min(most, len(stacks[0])) and signature(self._look()) == kind:
+            for stack, leaf in zip(stacks, jax.tree.leaves(self.take()), strict=True):
                 stack[steps] = leaf
             steps += 1
+        self.waiting = copy(self.waiting)
         return Block(rows, steps)
+
+    def take(self) -> PyTree:
+        batch, self.waiting = self._look(), None
+        add_to_digest(self.hasher, batch)
+        self.count += 1
+        digest = self.hasher.hexdigest()
+        if self.marks.get(self.count, digest) != digest:
+            raise ValueError(
+                f"The stream data(seed) gave other data in its first {self.count} batches than "
+                "was trained on before, so the runs cannot be compared. It must give the same "
+                "batches for the same seed: seed its shuffling, and build it afresh in each call."
+            )
+        if self.count > (furthest := max(self.marks, default=0)):
+            self.marks[self.count] = digest
+            if furthest > 1:
+                del self.marks[furthest]
+        return batch
 
     def _look(self) -> PyTree:
         if self.waiting is None:
@@ -194,20 +214,3 @@ class _Stream:
                 "a fresh iterable."
             )
         return self.waiting
-
-    def _take(self) -> PyTree:
-        batch, self.waiting = self._look(), None
-        add_to_digest(self.digest, batch)
-        self.count += 1
-        digest = self.digest.hexdigest()
-        if self.marks.get(self.count, digest) != digest:
-            raise ValueError(
-                f"The stream data(seed) gave other data in its first {self.count} batches than "
-                "was trained on before, so the runs cannot be compared. It must give the same "
-                "batches for the same seed: seed its shuffling, and build it afresh in each call."
-            )
-        if self.count > (furthest := max(self.marks, default=0)):
-            if furthest > 1:
-                del self.marks[furthest]
-            self.marks[self.count] = digest
-        return batch

@@ -1,98 +1,97 @@
-"""Between users' pytrees and the flat lists of plain arrays that the driver moves about."""
+"""Between users' pytrees and the flat lists of plain arrays that the engine moves about."""
 
 import dataclasses
-from collections.abc import Sequence
-from typing import Any, Literal, NamedTuple
+import functools
+import types
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from optax_momentum._rule import working_dtype
-from optax_momentum._training.problem import PyTree
+from optax_momentum._programs.arrays import Array, Arrays, PyTree, is_key
+from optax_momentum._training.data import check_range
 
-Arrays = list[Any]
+Path = tuple[str | int, ...]
+"""Where a leaf is, as the keys and indices of nested dicts and lists."""
 
 
-class _Slot(NamedTuple):
+class Slot(NamedTuple):
+    """One leaf of a tree.
+
+    Attributes:
+        name: Its path as users write it, for messages.
+        dtype: An array's, or `None` for a setting, which is no array.
+        detail: A setting's value, or a PRNG key's implementation.
+    """
+
     name: str
-    role: Literal["trained", "array", "key", "static"]
-    detail: Any  # The dtype, the key's implementation, or the static value itself.
+    path: Path
+    dtype: np.dtype | None
+    detail: Any = None
 
 
 @dataclasses.dataclass(frozen=True)
 class Layout:
-    """All of a pytree but its arrays.
-
-    Trained leaves are held as master copies of at least float32, and PRNG keys as their integers.
-    """
+    """All of a dict of pytrees but its arrays. PRNG keys are held as their integers."""
 
     tree: Any
-    slots: tuple[_Slot, ...]
+    slots: tuple[Slot, ...]
 
     @classmethod
-    def of(cls, tree: PyTree, *, trained: bool = False) -> "Layout":
-        """With `trained`, `tree` holds parameters, among which a Python integer is a setting."""
+    def of(cls, tree: dict[str, PyTree]) -> "Layout":
         slots = []
-        nodes = jax.tree.leaves_with_path(tree, is_leaf=lambda x: _is_equinox(x) or _is_vector(x))
-        for path, node in nodes:
+        for outer, node in jax.tree.leaves_with_path(tree, is_leaf=is_equinox):
             # Equinox keeps settings, such as a dropout rate, as Python numbers among its leaves.
-            numbers = () if _is_equinox(node) else (float, complex) + (int, bool) * (not trained)
-            node = [float(x) for x in node] if trained and _is_vector(node) else node
-            for rest, leaf in jax.tree.leaves_with_path(node):
-                name = jax.tree_util.keystr(path + rest)
-                if type(leaf) not in numbers and not is_array(leaf):
-                    slots.append(_Slot(name, "static", leaf))
-                elif is_key(leaf):
-                    slots.append(_Slot(name, "key", jax.random.key_impl(leaf)))
+            numbers = () if is_equinox(node) else (bool, int, float, complex)
+            for inner, leaf in jax.tree.leaves_with_path(node):
+                keys = outer + inner
+                name, path = keys[0].key + jax.tree_util.keystr(keys[1:]), plain_path(keys)
+                if is_key(leaf):
+                    slots.append(Slot(name, path, np.dtype("u4"), jax.random.key_impl(leaf)))
+                elif is_array(leaf) or isinstance(leaf, numbers):
+                    slots.append(Slot(name, path, jnp.result_type(leaf)))
                 else:
-                    dtype = jnp.result_type(leaf)
-                    learns = trained and jnp.issubdtype(dtype, jnp.inexact)
-                    slots.append(_Slot(name, "trained" if learns else "array", dtype))
+                    _check_setting(name, leaf, floats_hide=bool(numbers))
+                    slots.append(Slot(name, path, None, leaf))
         return cls(jax.tree.structure(tree), tuple(slots))
 
-    def split(self, tree: PyTree) -> tuple[Arrays, Arrays]:
-        """The trained arrays of `tree`, and its other arrays."""
-        trained, others = [], []
-        for slot, leaf in zip(self.slots, self.tree.flatten_up_to(tree), strict=True):
-            if slot.role == "trained":
-                trained.append(_astype(leaf, working_dtype(slot.detail)))
-            elif slot.role == "array":
-                others.append(_astype(leaf, slot.detail))
-            elif slot.role == "key":
-                others.append(jax.random.key_data(leaf))
-        return trained, others
+    @property
+    def arrays(self) -> list[Slot]:
+        return [slot for slot in self.slots if slot.dtype is not None]
 
-    def join(self, trained: Sequence[Any], others: Sequence[Any]) -> PyTree:
-        """The inverse of `split`, in the dtypes that the user gave."""
-        masters, rest = iter(trained), iter(others)
+    def split(self, tree: PyTree) -> Arrays:
+        """The arrays of `tree`."""
+        pairs = zip(self.slots, self.tree.flatten_up_to(tree), strict=True)
+        return [_as_array(slot, leaf) for slot, leaf in pairs if slot.dtype is not None]
 
-        def leaf(slot: _Slot) -> Any:
-            if slot.role == "static":
+    def join(self, arrays: Sequence[Array]) -> PyTree:
+        """The inverse of `split`."""
+        source = iter(arrays)
+
+        def leaf(slot: Slot) -> Any:
+            if slot.dtype is None:
                 return slot.detail
-            if slot.role == "key":
-                return jax.random.wrap_key_data(next(rest), impl=slot.detail)
-            return jnp.asarray(
-                _astype(next(masters if slot.role == "trained" else rest), slot.detail)
-            )
+            return as_leaf(next(source), slot.detail)
 
         return self.tree.unflatten(map(leaf, self.slots))
 
-    def trainable(self, arrays: Sequence[Any]) -> PyTree:
-        """The tree as an optimizer sees it: `arrays`, and `None` for what is not trained."""
-        source = iter(arrays)
-        return self.tree.unflatten(
-            next(source) if s.role == "trained" else None for s in self.slots
-        )
+    def alike(self, other: "Layout") -> bool:
+        """Whether both have the same tree and settings."""
+        return self.tree == other.tree and is_same(self.slots, other.slots)
 
-    @property
-    def integers(self) -> list[str]:
-        """The leaves that pass through although they are numbers, and so could surprise."""
-        return [
-            slot.name
-            for slot in self.slots
-            if type(slot.detail) is int or (slot.role == "array" and slot.detail.kind == "i")
-        ]
+
+def as_leaf(array: Array, key_impl: Any) -> jax.Array:
+    return jax.random.wrap_key_data(array, impl=key_impl) if key_impl else jnp.asarray(array)
+
+
+def plain_path(keys: Sequence[Any]) -> Path:
+    """JAX's key path as plain values. A dict's integer key is written out, unlike an index."""
+    return tuple(
+        key.idx if hasattr(key, "idx") else str(getattr(key, "name", getattr(key, "key", key)))
+        for key in keys
+    )
 
 
 def is_array(leaf: Any) -> bool:
@@ -101,41 +100,66 @@ def is_array(leaf: Any) -> bool:
     )
 
 
-def is_key(leaf: Any) -> bool:
-    return isinstance(leaf, jax.Array) and jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key)
-
-
-def shapes(tree: PyTree, leading: tuple[int, ...] = (), sharding: Any = None) -> PyTree:
-    """`tree` without its values, as JAX would see it, with `leading` axes added."""
-    return jax.tree.map(
-        lambda x: jax.ShapeDtypeStruct(
-            (*leading, *x.shape),
-            jax.dtypes.canonicalize_dtype(x.dtype, allow_extended_dtype=True),
-            sharding=sharding,
-        ),
-        tree,
-    )
-
-
-def signature(tree: PyTree) -> Any:
-    """What a compiled program's arguments must have in common. It can be hashed."""
-    leaves, structure = jax.tree.flatten(tree)
-    return structure, tuple((x.shape, x.dtype) for x in leaves)
-
-
-def count_bytes(tree: PyTree) -> int:
-    return sum(int(x.size) * x.dtype.itemsize for x in jax.tree.leaves(tree))
-
-
-def _is_equinox(node: Any) -> bool:
+def is_equinox(node: Any) -> bool:
     return any(c.__module__.partition(".")[0] == "equinox" for c in type(node).__mro__)
 
 
-def _is_vector(node: Any) -> bool:
-    """Whether `node` is like `(-1.2, 1)`, where the 1 is surely meant as 1.0."""
-    return type(node) in (list, tuple) and {type(x) for x in node} == {int, float}
+def is_same(one: Any, other: Any, depth: int = 6) -> bool:
+    """Whether two settings or streams are surely the same. A function that was defined twice is,
+    if it closes over the same things."""
+    if one is other:
+        return True
+    if type(one) is not type(other) or not depth or hasattr(one, "__array__"):
+        return False
+    if isinstance(one, types.FunctionType | functools.partial):
+        return is_same(_makings(one), _makings(other), depth - 1)
+    if isinstance(one, tuple | list):
+        return len(one) == len(other) and all(map(is_same, one, other, [depth] * len(one)))
+    try:
+        return bool(one == other)
+    except (TypeError, ValueError):  # It holds arrays or tracers.
+        return False
 
 
-def _astype(leaf: Any, dtype: np.dtype) -> Any:
+def _makings(function: Any) -> list[Any]:
+    if isinstance(function, functools.partial):
+        return [function.func, function.args, sorted(function.keywords.items())]
+    closure = [cell.cell_contents for cell in function.__closure__ or ()]
+    keywords = sorted((function.__kwdefaults__ or {}).items())
+    return [function.__code__, id(function.__globals__), function.__defaults__, keywords, closure]
+
+
+def _as_array(slot: Slot, leaf: Any) -> Array:
+    if is_key(leaf):
+        leaf = jax.random.key_data(leaf)
+    if isinstance(leaf, jax.core.Tracer):
+        return leaf
+    if np.ma.is_masked(leaf):
+        raise ValueError(f"{slot.name} has masked values. Fill them in with .filled().")
     # On the host, NumPy spares a compilation for each shape.
-    return leaf.astype(dtype) if isinstance(leaf, jax.core.Tracer) else np.asarray(leaf, dtype)
+    check_range(slot.name, array := np.asarray(leaf))
+    return array.astype(slot.dtype, copy=False)
+
+
+def _check_setting(name: str, leaf: Any, floats_hide: bool) -> None:
+    """What JAX cannot see into passes through, so it must hold nothing that should change."""
+    if any(hasattr(x, "__array__") or (floats_hide and type(x) is float) for x in _contents(leaf)):
+        raise TypeError(
+            f"{name} is a {type(leaf).__name__} that holds numbers, but JAX does not know it as an "
+            "array or a pytree, so they would never change. Make it a NumPy array, a dict or a "
+            "NamedTuple, or register its class with jax.tree_util.register_dataclass. If it is "
+            "meant to stay as it is, let your function close over it."
+        )
+
+
+def _contents(value: Any, depth: int = 5) -> Iterator[Any]:
+    if isinstance(value, type | types.ModuleType | types.FunctionType) or not depth:
+        return
+    yield value
+    inner = [getattr(value, name, None) for name in getattr(type(value), "__slots__", ())]
+    if isinstance(value, functools.partial):
+        inner += [x for x in (*value.args, *value.keywords.values()) if is_array(x)]
+    elif isinstance(value, dict | list | tuple | set | frozenset):
+        inner += value.values() if isinstance(value, dict) else value
+    for item in [*inner, *getattr(value, "__dict__", {}).values()]:
+        yield from _contents(item, depth - 1)

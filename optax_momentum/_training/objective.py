@@ -1,197 +1,186 @@
-"""A problem's starting points, gradient and scores, as functions of flat arrays."""
+"""A problem's starting points, loss, gradient and scores, with its calling conventions resolved."""
 
-from collections.abc import Callable, Mapping
+import functools
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
-import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from optax_momentum._programs.program import Traced, bind, trace
-from optax_momentum._programs.rewrites import convolution
+from optax_momentum._programs.arrays import Arrays, PyTree, is_key, shapes
+from optax_momentum._programs.program import trace, walk
 from optax_momentum._rule import working_dtype
-from optax_momentum._training.leaves import Arrays, Layout, is_key, shapes, signature
-from optax_momentum._training.problem import Problem, PyTree
-
-# Folded into a seed's key. They are far from the small numbers that `init` gets by splitting it.
-_TRAINING, _SCORING = 2**31 - 1, 2**31 - 2
-_COUNTERS = (jax.ShapeDtypeStruct((), np.uint32), jax.ShapeDtypeStruct((), np.int32))
-
-
-class Point(NamedTuple):
-    """A model's arrays: those that are trained, its state, and those that never change."""
-
-    params: Arrays
-    state: Arrays
-    fixed: Arrays
+from optax_momentum._training.data import as_arrays
+from optax_momentum._training.leaves import Layout, is_array
+from optax_momentum._training.parameters import Parameters, with_float_vectors
+from optax_momentum._training.problem import Problem
+from optax_momentum._training.training import Scalars, State, as_scalar, as_scalars
 
 
-def starting_model(problem: Problem, seed: int) -> tuple[PyTree, PyTree]:
-    """The `(params, state)` that `seed` starts from."""
-    model = problem.params if problem.init is None else problem.init(jax.random.key(seed))
-    if not problem.stateful:
-        return model, None
-    if not isinstance(model, tuple | list) or len(model) != 2:
-        raise TypeError(
-            f"With stateful=True, {'init must return' if problem.init else 'params must be'} a "
-            f"(params, state) pair, but it is a {type(model).__name__}."
-        )
-    params, state = model
-    if seed and problem.init is None:  # Otherwise every seed would draw the same dropout masks.
-        fold = jnp.vectorize(jax.random.fold_in)
-        state = jax.tree.map(lambda x: fold(x, np.uint32(seed)) if is_key(x) else x, state)
-    return params, state
+class Outcome(NamedTuple):
+    """What one call of the loss gives."""
+
+    loss: jax.Array
+    state: PyTree
+    aux: Scalars
 
 
 class Objective:
-    """Traces a problem, once for each shape of batch.
+    """A problem's functions of `(masters, state, batch, key)`.
 
-    `loss`, `gradient` and `scores` all take a `Point`, a batch, the seed and a count: of steps in
-    training, and of batches in scoring.
+    `gradient` and `scores` are traced only once for each shape, however many optimizers use them.
     """
 
-    def __init__(self, problem: Problem, params: PyTree, state: PyTree) -> None:
+    def __init__(self, problem: Problem, parameters: Parameters | None = None) -> None:
         self.problem = problem
-        self.params, self.state = Layout.of(params, trained=True), Layout.of(state)
-        self.point = shapes(self.flatten(params, state))
-        if not self.point.params:
-            names = [f"params{name}" for name in self.params.integers]
-            raise TypeError(
-                "params has no floating-point leaf to train"
-                + (f": {', '.join(names)} must not be integer. " if names else ". ")
-                + "Write 100.0 for 100, or use .astype(float)."
-            )
-        self._traces: dict[Any, Traced] = {}
+        self._parameters = parameters
+        self.gradient = traced_once("loss", self._gradient)
+        self.scores = traced_once("evaluate", self._scores)
 
-    def flatten(self, params: PyTree, state: PyTree) -> Point:
-        trained, fixed = self.params.split(params)
-        return Point(trained, self.state.split(state)[1], fixed)
+    @property
+    def parameters(self) -> Parameters:
+        if self._parameters is None:
+            self.origin(0)
+        assert self._parameters is not None
+        return self._parameters
 
-    def unflatten(self, point: Point) -> tuple[PyTree, PyTree]:
-        return self.params.join(point.params, point.fixed), self.state.join([], point.state)
+    def origin(self, seed: int) -> State:
+        """The `"params"` and `"state"` that `seed` starts from."""
+        problem, state = self.problem, None
+        params = problem.params if problem.init is None else problem.init(jax.random.key(seed))
+        if problem.stateful:
+            if not isinstance(params, tuple | list) or len(params) != 2:
+                raise TypeError(
+                    f"With stateful=True, {'init must return' if problem.init else 'params must be'}"
+                    f" a (params, state) pair, but it is a {type(params).__name__}."
+                )
+            params, state = params
+        params = with_float_vectors(params)
+        self._parameters = self._parameters or Parameters(params)
+        if seed and problem.init is None:  # Otherwise every seed would draw the same dropout masks.
+            leaves, tree = jax.tree.flatten(state)
+            pairs = zip(leaves, self._keys, strict=True)
+            state = jax.tree.unflatten(tree, [_fold(x, seed) if key else x for x, key in pairs])
+        return {"params": params, "state": state}
 
-    def start(self, seed: int) -> Point:
-        point = self.flatten(*starting_model(self.problem, seed))
-        if signature(point) != signature(self.point):
-            raise ValueError(f"init must give the same shapes on every seed, but not so on {seed}.")
-        return point
-
-    def loss(self, batch: PyTree) -> Traced:
-        """Returns the loss and the new state."""
-        return self._trace("loss", self._loss, batch)
-
-    def gradient(self, batch: PyTree, products: bool = False) -> Traced:
-        """Returns the loss, the direction of steepest ascent and the new state.
-
-        With `products`, convolutions are computed as matrix products.
-        """
-        loss = self.loss(batch)
-        binder = convolution.bind_as_product if products else bind
-
-        def gradient(point: Point, *rest: PyTree) -> tuple[jax.Array, Arrays, Arrays]:
-            (value, state), grads = jax.value_and_grad(
-                lambda params: loss(
-                    loss.consts, point._replace(params=params), *rest, binder=binder
-                ),
-                has_aux=True,
-            )(point.params)
-            return value, [g.conj() for g in grads], state
-
-        return self._trace(("gradient", products), gradient, batch)
-
-    def scores(self, batch: PyTree) -> Traced:
-        """Returns a dict of scalars that has `"loss"`."""
-        direct = self._trace("direct scores", self._scores, batch)
-        # Tracing the replay brings out what nested calls to `jit` have closed over.
-        return self._trace("scores", lambda *args: direct(direct.consts, *args), batch)
-
-    def _trace(self, name: Any, function: Callable[..., Any], batch: PyTree) -> Traced:
-        batch = shapes(batch)
-        key = (name, signature(batch))
-        if key not in self._traces:
-            self._traces[key] = trace(function, self.point, batch, *_COUNTERS)
-        return self._traces[key]
-
-    def _call(
-        self, function: Callable[..., Any], point: Point, batch: PyTree, *folds: Any
-    ) -> tuple[Any, bool]:
-        """Returns what a user's function returned, and whether it wrote into its parameters."""
-        params, state = self.unflatten(point)
-        keywords = {"state": state} if self.problem.stateful else {}
-        if self.problem.stochastic:
-            seed, purpose, count = folds
-            keywords["key"] = jax.random.fold_in(
-                jax.random.fold_in(jax.random.key(seed), purpose), count
-            )
-        before = jax.tree.leaves(params)
-        out = function(params, *([] if self.problem.data is None else [batch]), **keywords)
-        return out, list(map(id, before)) != list(map(id, jax.tree.leaves(params)))
-
-    def _loss(
-        self, point: Point, batch: PyTree, seed: Any, count: Any, purpose: int = _TRAINING
-    ) -> tuple[jax.Array, Arrays]:
-        out, changed = self._call(self.problem.loss, point, batch, seed, purpose, count)
+    def loss(self, masters: PyTree, state: PyTree, batch: PyTree, key: jax.Array) -> Outcome:
+        problem = self.problem
+        out, changed = self._call(problem.loss, masters, state, batch, key)
         if changed:
             raise ValueError(
                 "loss changed its params in place, as a Flax NNX module does with batch statistics "
                 "and dropout keys, and that change would be lost. Split the model into "
                 "(params, state), and pass stateful=True."
             )
-        state = []
-        if self.problem.stateful:
-            if not isinstance(out, tuple | list) or len(out) != 2:
-                raise TypeError("With stateful=True, loss must return a (loss, new_state) pair.")
-            out, new_state = out
-            state = self._new_state(self.state.join([], point.state), new_state)
-        value = _scalar("loss", out)
+        aux = {}
+        if names := ["new_state"] * problem.stateful + ["aux"] * problem.has_aux:
+            if not isinstance(out, tuple | list) or len(out) != 1 + len(names):
+                flags = ["stateful=True"] * problem.stateful + ["has_aux=True"] * problem.has_aux
+                raise TypeError(
+                    f"With {' and '.join(flags)}, loss must return (loss, {', '.join(names)})."
+                )
+            aux = as_scalars("loss, as its aux,", out[-1]) if problem.has_aux else {}
+            if "loss" in aux:
+                raise ValueError("The aux of loss has the name 'loss', which is taken. Rename it.")
+            out, state = out[0], out[1] if problem.stateful else None
+        value = as_scalar("loss", out)
         if not jnp.issubdtype(value.dtype, jnp.floating):
             raise TypeError(f"loss must return a real float, but returned {value.dtype}.")
-        return value.astype(working_dtype(value.dtype)), state
+        return Outcome(value.astype(working_dtype(value.dtype)), state, aux)
 
-    def _new_state(self, old: PyTree, new: PyTree) -> Arrays:
-        try:
-            chex.assert_trees_all_equal_structs(old, new)
-        except AssertionError as error:
-            raise ValueError(f"loss must return a state like the one it got. {error}") from None
-        pairs = zip(jax.tree.leaves(old), jax.tree.leaves(new), strict=True)
-        for slot, (before, after) in zip(self.state.slots, pairs, strict=True):
-            if slot.role == "array":
-                after = jnp.asarray(after)
-                truncated = before.dtype.kind in "biu" and after.dtype.kind not in "biu"
-                if before.shape != after.shape or truncated:
-                    raise ValueError(
-                        f"state{slot.name} starts as {before.dtype}{list(before.shape)}, but loss "
-                        f"returns it as {after.dtype}{list(after.shape)}. Start it as the latter."
-                    )
-        return self.state.split(new)[1]
+    def _gradient(self, masters: PyTree, *rest: PyTree) -> State:
+        """The outcome's fields, and the direction of steepest ascent as `"gradient"`."""
+        layouts = []
 
-    def _scores(self, point: Point, batch: PyTree, seed: Any, count: Any) -> dict[str, jax.Array]:
+        def loss(trained: Arrays) -> tuple[jax.Array, Arrays]:
+            outcome = self.loss(self.parameters.replace(masters, trained), *rest)
+            layouts.append(Layout.of(outcome._asdict()))
+            return outcome.loss, layouts[0].split(outcome._asdict())
+
+        gradient, arrays = jax.grad(loss, has_aux=True)(self.parameters.trained(masters))
+        return {**layouts[0].join(arrays), "gradient": [g.conj() for g in gradient]}
+
+    def _scores(self, *args: PyTree) -> State:
         scores = {}
         if self.problem.evaluate is not None:
-            out, _ = self._call(self.problem.evaluate, point, batch, seed, _SCORING, count)
-            if not isinstance(out, Mapping) or not all(isinstance(name, str) for name in out):
-                raise TypeError(
-                    "evaluate must return just a dict of named scalars, such as "
-                    f"{{'accuracy': ...}}, but returned a {type(out).__name__}."
-                )
-            scores = {name: _scalar(f"evaluate's {name!r}", value) for name, value in out.items()}
-        for name, value in scores.items():
-            if value.dtype.kind == "c":
-                raise TypeError(f"evaluate's {name!r} must be real, but is {value.dtype}.")
-        if "loss" not in scores:
-            scores["loss"], _ = self._loss(point, batch, seed, count, _SCORING)
-        return scores
+            scores = as_scalars("evaluate", self._call(self.problem.evaluate, *args)[0])
+        return scores if "loss" in scores else {"loss": self.loss(*args).loss, **scores}
+
+    def _call(
+        self, function: Callable[..., Any], masters: PyTree, state: PyTree, batch: PyTree, key: Any
+    ) -> tuple[Any, bool]:
+        """Returns what a user's function returned, and whether it wrote into its parameters."""
+        params = self.parameters.as_given(masters)
+        keywords = {"key": key} if self.problem.stochastic else {}
+        if self.problem.stateful:  # A copy of the tree, since NNX writes into the one it gets.
+            keywords["state"] = jax.tree.map(lambda leaf: leaf, state)
+        before = jax.tree.leaves(params)
+        out = function(params, *([] if self.problem.data is None else [batch]), **keywords)
+        return out, list(map(id, before)) != list(map(id, jax.tree.leaves(params)))
+
+    @functools.cached_property
+    def _keys(self) -> list[bool]:
+        """Which leaves of the given state are PRNG keys.
+
+        A `jax.random.PRNGKey` is a plain pair of integers, so it counts if the loss draws from it.
+        """
+        origin, problem = self.origin(0), self.problem
+        leaves = jax.tree.leaves(origin["state"])
+        pairs = [is_array(x) and x.dtype == np.uint32 and x.shape[-1:] == (2,) for x in leaves]
+        if not any(pairs):
+            return list(map(is_key, leaves))
+        layout = Layout.of(origin)
+        batch = next(iter(problem.data(0))) if callable(problem.data) else problem.data
+
+        def loss(suspects: Arrays, arrays: Arrays, batch: PyTree) -> jax.Array:
+            given, source = layout.join(arrays), iter(suspects)
+            held, tree = jax.tree.flatten(given["state"])
+            held = [next(source) if pair else x for x, pair in zip(held, pairs, strict=True)]
+            state = jax.tree.unflatten(tree, held)
+            return self.loss(given["params"], state, batch, jax.random.key(0)).loss
+
+        suspects = [x for x, pair in zip(leaves, pairs, strict=True) if pair]
+        program = trace(loss, *shapes((suspects, layout.split(origin), as_arrays("data", batch, {}))))
+
+        def drawn_from(index: int) -> bool:
+            reached = program.reach([i == index for i in range(len(suspects))], False, False)
+            return any(
+                not reached.isdisjoint(equation.invars)
+                and any(e.name == "random_wrap" for e in (equation, *walk(*equation.bodies)))
+                for equation in program.body.equations
+            )
+
+        verdicts = map(drawn_from, range(len(suspects)))
+        return [next(verdicts) if p else is_key(x) for x, p in zip(leaves, pairs, strict=True)]
 
 
-def _scalar(name: str, value: Any) -> jax.Array:
-    if not isinstance(value, jax.Array | np.ndarray | np.generic | int | float):
-        raise TypeError(
-            f"{name} must be a scalar, but is a {type(value).__name__}. Other scores belong in "
-            "evaluate, and a new state needs stateful=True."
-        )
-    if jnp.shape(value) != ():
-        raise ValueError(
-            f"{name} must be a scalar, but has shape {jnp.shape(value)}. Reduce it with .mean()."
-        )
-    return jnp.asarray(value)
+def traced_once(name: str, function: Callable[..., State]) -> Callable[..., State]:
+    """`jax.jit` for trees that hold settings. The result is a part of the program, under `name`."""
+    known: list[tuple[Layout, Callable[..., Arrays], dict[Any, Layout]]] = []
+
+    def call(*args: PyTree) -> State:
+        named = {"args": args}
+        layout = Layout.of(named)
+        if not (found := [entry for entry in known if entry[0].alike(layout)]):
+            results: dict[Any, Layout] = {}
+
+            def flat(arrays: Arrays) -> Arrays:
+                out = function(*layout.join(arrays)["args"])
+                results[str(shapes(arrays))] = result = Layout.of(out)
+                return result.split(out)
+
+            flat.__name__ = name
+            known.append((layout, jax.jit(flat), results))
+            found = known[-1:]
+        _, jitted, results = found[0]
+        out = jitted(arrays := layout.split(named))
+        return dict(results[str(shapes(arrays))].join(out))
+
+    return call
+
+
+def _fold(keys: Any, seed: int) -> jax.Array:
+    if is_key(keys):
+        return jnp.vectorize(jax.random.fold_in)(keys, np.uint32(seed))
+    return jax.random.key_data(_fold(jax.random.wrap_key_data(keys), seed))

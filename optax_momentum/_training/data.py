@@ -1,0 +1,157 @@
+"""Users' data as arrays that reach the loss with their values and meaning whole."""
+
+import dataclasses
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from optax_momentum._checks import whole_number
+from optax_momentum._programs.arrays import Array, PyTree
+
+Columns = dict[Any, list[Any]]
+"""The column names of each data frame in a batch, by its path."""
+
+
+@dataclasses.dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class Source:
+    """The data of a `Problem` or a `Training`, checked as it is given."""
+
+    data: PyTree = None
+    batch_size: int | None = None
+    eval_data: PyTree = None
+    eval_batch_size: int | None = None
+
+    def __post_init__(self) -> None:
+        if self.data is None:
+            for name in ("batch_size", "eval_data", "eval_batch_size"):
+                if getattr(self, name) is not None:
+                    raise ValueError(f"{name} is given, but data is not. Pass data too.")
+        columns: Columns = {}
+        for name in ("data", "eval_data"):
+            if (value := getattr(self, name)) is not None and not callable(value):
+                _check_examples(name, value, columns)
+        for name, source in (("batch_size", self.data), ("eval_batch_size", self.scored_data)):
+            if getattr(self, name) is not None:
+                object.__setattr__(self, name, whole_number(name, getattr(self, name), 1))
+                if callable(source):
+                    raise ValueError(f"A stream makes its own batches. Leave {name} out.")
+        if self.batch_size and self.batch_size > (size := count_examples(self.data)):
+            raise ValueError(
+                f"batch_size is {self.batch_size}, but data has only {size} examples. "
+                "Lower it, or pass None for the full batch."
+            )
+
+    @property
+    def scored_data(self) -> PyTree:
+        """What a run's score is measured on."""
+        return self.data if self.eval_data is None else self.eval_data
+
+    @property
+    def batched(self) -> bool:
+        """Whether a step sees only a part of the data."""
+        return self.batch_size is not None or callable(self.data)
+
+
+def as_arrays(name: str, tree: PyTree, columns: Columns, narrowed: bool = True) -> PyTree:
+    """`tree` with NumPy or JAX leaves, from anything that NumPy can read, such as a tensor.
+
+    A data frame is read in the order of `columns`, which the first frame at its path fills in.
+    With `narrowed`, values must survive JAX's conversion to 32 bits.
+    """
+
+    def convert(path: Any, leaf: Any) -> Array:
+        if isinstance(leaf, jax.Array):
+            return leaf
+        where = name + jax.tree_util.keystr(path)
+        if hasattr(leaf, "columns"):
+            leaf = _by_name(where, leaf, columns.setdefault(path, list(leaf.columns)))
+        if np.ma.is_masked(leaf) and isinstance(leaf, np.ma.MaskedArray):
+            raise ValueError(
+                f"{where} has {np.ma.count_masked(leaf)} masked values, and JAX would read what is "
+                "under the mask. Drop those rows, or pass .filled(0) and the mask as two arrays."
+            )
+        array = np.asarray(leaf)
+        if not (jnp.issubdtype(array.dtype, jnp.number) or array.dtype == bool):
+            raise TypeError(
+                f"{where} must be an array of numbers, but is a {type(leaf).__name__} of dtype "
+                f"{array.dtype}. Encode it as numbers."
+            )
+        if narrowed:
+            check_range(where, array)
+        return array
+
+    return jax.tree.map_with_path(convert, tree)
+
+
+def check_range(where: str, array: np.ndarray) -> None:
+    """Unless 64 bits are enabled, JAX wraps large integers and makes large floats infinite."""
+    narrow = jax.dtypes.canonicalize_dtype(array.dtype)
+    if narrow == array.dtype or narrow.kind == "c" or not array.size:
+        return
+    limits = np.finfo(narrow) if narrow.kind == "f" else np.iinfo(narrow)
+    low, high = np.array([limits.min, limits.max], array.dtype)
+    if not low <= array.min() <= array.max() <= high:
+        beyond = array[np.isfinite(array) & ((array < low) | (array > high))]
+        if beyond.size:
+            raise ValueError(
+                f"{where} holds {beyond.flat[0]}, which does not fit in the {narrow} that JAX "
+                "would turn it into. Rescale it, or call jax.config.update('jax_enable_x64', True)."
+            )
+
+
+def not_finite(name: str, tree: PyTree) -> list[str]:
+    """For each leaf that holds a NaN or an infinity, where the first is."""
+    found = []
+    for path, leaf in jax.tree.leaves_with_path(tree):
+        if jnp.issubdtype(leaf.dtype, jnp.inexact):
+            array = np.atleast_1d(leaf)
+            if (bad := ~np.isfinite(array)).any():
+                place = np.unravel_index(bad.argmax(), bad.shape)
+                where = name + jax.tree_util.keystr(path)
+                found.append(f"{where} is {array[place]} in row {place[0]}")
+    return found
+
+
+def count_examples(data: PyTree) -> int:
+    """The length of the first leaf that has one."""
+    return next((len(leaf) for leaf in jax.tree.leaves(data) if np.ndim(leaf)), 1)
+
+
+def _by_name(where: str, frame: Any, expected: list[Any]) -> Any:
+    names = list(frame.columns)
+    if names == expected:
+        return frame
+    if set(names) != set(expected) or len(set(names)) < len(names):
+        raise ValueError(
+            f"{where} has the columns {names}, but the training data has {expected}. "
+            "Give both the same names."
+        )
+    return frame[expected]
+
+
+def _check_examples(name: str, data: PyTree, columns: Columns) -> None:
+    """`data` must be arrays that share a leading axis."""
+    if isinstance(data, Iterator) or (
+        jax.tree_util.all_leaves([data]) and not hasattr(data, "__array__")
+    ):
+        raise TypeError(
+            f"{name} must be arrays or a function, but is a {type(data).__name__}. To stream "
+            f"batches, pass {name}=lambda seed: <a fresh iterable of batches>."
+        )
+    lengths = {}
+    for path, leaf in jax.tree.leaves_with_path(as_arrays(name, data, columns, narrowed=False)):
+        where = name + jax.tree_util.keystr(path)
+        if leaf.ndim == 0:
+            raise ValueError(
+                f"{where} is a scalar, but every leaf needs a leading axis of examples. Wrap a "
+                "list of numbers in np.asarray, and let the loss close over constants."
+            )
+        lengths[where] = len(leaf)
+    if len(set(lengths.values())) > 1:
+        listing = ", ".join(f"{where} has {length}" for where, length in lengths.items())
+        raise ValueError(f"The leaves of {name} must have one length, but {listing}.")
+    if not any(lengths.values()):
+        raise ValueError(f"{name} holds no examples.")

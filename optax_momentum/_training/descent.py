@@ -1,0 +1,153 @@
+"""A problem and any Optax optimizer, as a training step."""
+
+import logging
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from optax_momentum._programs.arrays import Arrays, PyTree
+from optax_momentum._training.objective import Objective, traced_once
+from optax_momentum._training.training import Scalars, Staged, State, as_curves
+
+
+def descent(objective: Objective, tx: optax.GradientTransformation) -> Staged:
+    """The state holds `"params"`, `"state"` and `"opt_state"`.
+
+    Where users get other parameters than are trained, it holds the latter as `"masters"` instead:
+    for half precision, for lookahead, and for schedule-free optimizers.
+    """
+    tx, problem = optax.with_extra_args_support(tx), objective.problem
+
+    def begin(origin: State) -> State:
+        parameters = objective.parameters
+        masters = parameters.masters(origin["params"])
+        opt_state = _quietly(tx.init, parameters.trainable(masters))
+        if looks_ahead := nodes_of(opt_state, optax.LookaheadState):
+            opt_state = tx.init(optax.LookaheadParams.init_synced(parameters.trainable(masters)))
+            masters = optax.LookaheadParams.init_synced(masters)
+        hidden = parameters.coarse or looks_ahead or nodes_of(opt_state, _SCHEDULE_FREE)
+        name = "masters" if hidden else "params"
+        return {name: masters, "state": origin["state"], "opt_state": opt_state}
+
+    def update(masters: PyTree, opt_state: PyTree, found: State, *context: PyTree) -> State:
+        parameters, fast = objective.parameters, _fast(masters)
+
+        def with_values(trainable: PyTree) -> PyTree:
+            return parameters.replace(fast, jax.tree.leaves(trainable))
+
+        def as_tree(trained: Arrays) -> PyTree:
+            return parameters.trainable(parameters.replace(fast, trained))
+
+        def moved(params: PyTree, updates: PyTree) -> PyTree:
+            tree: Any = jax.tree.structure(parameters.trainable(params))
+            pairs = zip(parameters.trained(params), tree.flatten_up_to(updates), strict=True)
+            return parameters.replace(
+                params, [x if u is None else x + jnp.asarray(u).astype(x.dtype) for x, u in pairs]
+            )
+
+        offered = {
+            "value": found["loss"],
+            "grad": as_tree(found["gradient"]),
+            "value_fn": lambda params: objective.loss(with_values(params), *context).loss,
+            "grad_fn": lambda params, _=None: as_tree(
+                objective.gradient(with_values(params), *context)["gradient"]
+            ),
+        }
+        seen = _each(parameters.trainable, masters)
+        updates, opt_state = _with_those_taken(tx.update, (offered["grad"], opt_state, seen), offered)
+        return {"masters": _each(moved, masters, updates), "opt_state": opt_state}
+
+    update_once = traced_once("optimizer", update)
+
+    def step(state: State, batch: PyTree, key: jax.Array) -> tuple[State, Scalars]:
+        name = "masters" if "masters" in state else "params"
+        context = (state["state"], batch, key)
+        found = objective.gradient(_fast(state[name]), *context)
+        slope = {"loss": found["loss"], "gradient": found["gradient"]}
+        new = update_once(state[name], state["opt_state"], slope, *context)
+        after = {name: new["masters"], "state": found["state"], "opt_state": new["opt_state"]}
+        if "gradient" in state:  # A wrapper asks for it by making room.
+            after["gradient"] = found["gradient"]
+        return after, as_curves({"loss": found["loss"], **found["aux"]})
+
+    def scored(state: State) -> PyTree:
+        """The master copies of the parameters that are scored and returned."""
+        parameters, masters = objective.parameters, state.get("masters", state.get("params"))
+        masters = masters.slow if isinstance(masters, optax.LookaheadParams) else masters
+        for node in nodes_of(state["opt_state"], _SCHEDULE_FREE):
+            tree: Any = jax.tree.structure(parameters.trainable(masters))
+            pairs = zip(parameters.trained(masters), tree.flatten_up_to(node.z), strict=True)
+            averaged = [
+                y
+                if isinstance(z, optax.MaskedNode)
+                else optax.contrib.schedule_free_eval_params(node._replace(z=z), y).astype(y.dtype)
+                for y, z in pairs
+            ]
+            masters = parameters.replace(masters, averaged)
+        return masters
+
+    def show(state: State) -> State:
+        return {"params": objective.parameters.as_given(scored(state))} if "masters" in state else {}
+
+    return Staged(
+        source=problem,
+        origin=objective.origin,
+        begin=begin,
+        step=step,
+        evaluate=lambda state, *rest: objective.scores(scored(state), state["state"], *rest),
+        watched=("params", "masters"),
+        show=show,
+        noisy=problem.noisy,
+        computed=problem.init is not None,
+    )
+
+
+def nodes_of(tree: PyTree, kind: type) -> list[Any]:
+    """The outermost nodes of `tree` that are of a kind."""
+    nodes = jax.tree.leaves(tree, is_leaf=lambda node: isinstance(node, kind))
+    return [node for node in nodes if isinstance(node, kind)]
+
+
+_SCHEDULE_FREE = optax.contrib.ScheduleFreeState
+
+
+def _fast(masters: PyTree) -> PyTree:
+    return masters.fast if isinstance(masters, optax.LookaheadParams) else masters
+
+
+def _each(function: Callable[..., PyTree], masters: PyTree, *rest: PyTree) -> PyTree:
+    """`function` of the parameters, or of each of lookahead's two sets."""
+    if isinstance(masters, optax.LookaheadParams):
+        return optax.LookaheadParams(*map(function, masters, *rest))
+    return function(masters, *rest)
+
+
+def _with_those_taken(update: Callable[..., Any], args: PyTree, offered: dict[str, Any]) -> Any:
+    """Calls `update` without the keywords that it refuses.
+
+    A chain takes any keyword and hands it on, so only the call can tell which they are.
+    """
+    try:
+        return update(*args, **offered)
+    except TypeError as error:
+        taken = {name: value for name, value in offered.items() if repr(name) not in str(error)}
+        if "unexpected keyword" not in str(error).lower() or len(taken) == len(offered):
+            raise
+    return _with_those_taken(update, args, taken)
+
+
+def _quietly(init: Callable[[PyTree], PyTree], params: PyTree) -> PyTree:
+    """Lookahead logs a warning when it is given one set of parameters, as it is to find it out."""
+
+    def is_other(record: logging.LogRecord) -> bool:
+        return "lookahead init" not in record.getMessage()
+
+    logger = logging.getLogger("absl")
+    logger.addFilter(is_other)
+    try:
+        return init(params)
+    finally:
+        logger.removeFilter(is_other)

@@ -1,0 +1,91 @@
+"""What each seed's runs start from."""
+
+from collections.abc import Callable, MutableMapping
+
+import jax.numpy as jnp
+import numpy as np
+
+from optax_momentum._programs.arrays import Arrays, PyTree, count_bytes, shapes, signature
+from optax_momentum._training.leaves import Layout
+from optax_momentum._training.training import Staged
+
+_HELD_BYTES = 2**28
+
+
+class Origins:
+    """Calls `origin` once for each seed, and again only if the results are too large to hold.
+
+    Args:
+        held: The origins of one call by their digests, so that equal ones are held once.
+
+    Attributes:
+        first: The arrays of the first seed's origin.
+    """
+
+    def __init__(
+        self,
+        staged: Staged,
+        first_seed: int,
+        digests: Callable[[PyTree], str],
+        held: MutableMapping[str, Arrays],
+    ) -> None:
+        self._origin, self.computed = staged.origin, staged.computed
+        self._digests, self._held = digests, held
+        self._names: dict[int, str] = {}
+        self._sketches: dict[str, list[float]] = {}
+        tree = staged.origin(first_seed)
+        self.layout = Layout.of(tree)
+        first = self._remember(first_seed, self.layout.split(tree))
+        self.shapes = shapes(first)
+        self.finite = [not _is_float(x) or bool(np.isfinite(x).all()) for x in first]
+
+    def __call__(self, seed: int) -> Arrays:
+        if (arrays := self._held.get(self._names.get(seed, ""))) is not None:
+            return arrays
+        tree = self._origin(seed)
+        layout = Layout.of(tree)
+        arrays = layout.split(tree)
+        if signature(arrays) != signature(self.shapes):
+            raise ValueError(f"init must give the same shapes on every seed, but not so on {seed}.")
+        for ours, theirs in zip(self.layout.slots, layout.slots, strict=True):
+            if isinstance(ours.detail, int | float | str) and ours.detail != theirs.detail:
+                raise ValueError(
+                    f"init must give the same settings on every seed, but {ours.name} is "
+                    f"{ours.detail!r} on one and {theirs.detail!r} on {seed}. Make it an array."
+                )
+        return self._remember(seed, arrays)
+
+    def digest(self, seed: int) -> str:
+        if seed not in self._names:
+            self(seed)
+        return self._names[seed]
+
+    def sketch(self, seed: int) -> list[float]:
+        """Two numbers for each leaf of a computed origin, by which it can be recognized on a
+        machine that rounds differently: its size, and its product with a fixed direction."""
+        return self._sketches.get(self.digest(seed), [])
+
+    def _remember(self, seed: int, arrays: Arrays) -> Arrays:
+        # Large arrays that a function has just made are not worth remembering by their address.
+        name = self._digests(arrays if not self.computed else [x.tobytes() for x in arrays])
+        if self._names.setdefault(seed, name) != name:
+            raise ValueError(
+                f"init gave another starting point for seed {seed} than before, so the runs cannot "
+                "be compared. Draw what is random from the key that it is given."
+            )
+        if self.computed and name not in self._sketches:
+            self._sketches[name] = [number for x in arrays for number in _sketch(x)]
+        if count_bytes((self._held, arrays)) <= _HELD_BYTES:
+            self._held.setdefault(name, arrays)
+        return arrays
+
+
+def _is_float(array: np.ndarray) -> bool:
+    return bool(jnp.issubdtype(array.dtype, jnp.inexact))
+
+
+def _sketch(array: np.ndarray) -> tuple[float, float]:
+    flat = np.ravel(array).astype(np.complex64 if array.dtype.kind == "c" else np.float32)
+    flat = np.nan_to_num(flat.view(np.float32), posinf=0, neginf=0).astype(np.float64)
+    direction = np.resize(np.random.default_rng(0).uniform(-1, 1, min(flat.size, 1021)), flat.size)
+    return float(np.linalg.norm(flat)), float(flat @ direction)

@@ -1,0 +1,139 @@
+"""A training step, traced: programs over flat lists of arrays."""
+
+import functools
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from optax_momentum._programs.arrays import Array, Arrays, PyTree, shapes, signature
+from optax_momentum._programs.program import Program, trace
+from optax_momentum._training.leaves import Layout, is_same
+from optax_momentum._training.origins import Origins
+from optax_momentum._training.training import Scalars, Staged, State
+
+Axes = Mapping[str, Array]
+
+_MOST_RETRACES = 4
+# Folded into a seed's key. They are far from the small numbers that `init` gets by splitting it.
+TRAINING, SCORING = 2**31 - 1, 2**31 - 2
+
+
+def key_for(seed: Array, purpose: int, count: Array) -> jax.Array:
+    """The key of one step in training, or of one batch in scoring."""
+    return jax.random.fold_in(jax.random.fold_in(jax.random.key(seed), purpose), count)
+
+
+class Routine:
+    """The programs of one cell, or of all cells that differ only in the traced `axes`.
+
+    Each program takes the traced axes first. A state's leaves may change their dtype or shape in
+    the first step, as they may in a plain loop. They then start in that form.
+
+    Args:
+        build: From the axes' tracers to what is trained.
+        batch: The shapes of the first batch.
+
+    Attributes:
+        begin: From an origin's arrays to a state's.
+        layout: The rest of the state.
+        state: The shapes of its arrays.
+    """
+
+    def __init__(
+        self, build: Callable[[Axes], Staged], axes: list[str], origins: Origins, batch: PyTree
+    ) -> None:
+        self._build, self.origins = build, origins
+        # Weakly typed, they promote as the Python floats of a plain call do.
+        scalar = jax.ShapeDtypeStruct((), jnp.result_type(float), weak_type=True)
+        self.axes = dict.fromkeys(sorted(axes), scalar)
+        self._key = _key_shape(jax.default_prng_impl.value)
+        self._programs: dict[Any, Program] = {}
+        self._later: State = {}
+        self.begin = trace(self._begin, self.axes, origins.shapes)
+        self.state = shapes(self.begin.outputs)
+        for _ in range(_MOST_RETRACES):
+            step = trace(functools.partial(self._step, True), self.axes, self.state, batch, self._key)
+            if signature(step.outputs[0]) == signature(self.state):
+                self._programs["step", signature(batch)] = step
+                break
+            self.begin = trace(self._begin, self.axes, origins.shapes)
+            self.state = shapes(self.begin.outputs)
+        self.curves: dict[str, Any] = shapes(self.step(batch).outputs[1])
+
+    def step(self, batch: PyTree) -> Program:
+        """From `(axes, state, batch, key)` to the next state and a value for each curve."""
+        return self._trace("step", functools.partial(self._step, False), batch)
+
+    def score(self, batch: PyTree) -> Program:
+        """From `(axes, state, batch, key)` to the scores."""
+
+        def score(axes: Axes, state: Arrays, batch: PyTree, key: jax.Array) -> Scalars:
+            return self._build(axes).evaluate(self.layout.join(state), batch, key)
+
+        return self._trace("score", score, batch)
+
+    def _trace(self, name: str, function: Callable[..., Any], batch: PyTree) -> Program:
+        if (known := (name, signature(batch := shapes(batch)))) not in self._programs:
+            self._programs[known] = trace(function, self.axes, self.state, batch, self._key)
+        return self._programs[known]
+
+    def _begin(self, axes: Axes, origin: Arrays) -> Arrays:
+        state = self._build(axes).begin(self.origins.layout.join(origin))
+        # A part that only a step makes, such as its last scalars, is unknown until then.
+        for name, part in self._later.items():
+            state[name] = jax.tree.map(lambda x: jnp.full(x.shape, np.nan, x.dtype), part)
+        self.layout = Layout.of(state)
+        arrays = list(map(jnp.asarray, self.layout.split(state)))
+        forms = getattr(self, "_forms", None) or arrays
+        return [
+            x if x.shape == to.shape and x.dtype == to.dtype else _become(x, to)
+            for x, to in zip(arrays, forms, strict=True)
+        ]
+
+    def _step(
+        self, may_change: bool, axes: Axes, before: Arrays, batch: PyTree, key: jax.Array
+    ) -> tuple[Arrays, Scalars]:
+        state, curves = self._build(axes).step(self.layout.join(before), batch, key)
+        layout = Layout.of(state)
+        after = list(map(jnp.asarray, layout.split(state)))
+        self._forms = shapes(after)
+        if new := set(state) - {slot.path[0] for slot in self.layout.slots} & {"last_step"}:
+            self._later = {name: shapes(state[name]) for name in new}
+            if jax.tree.leaves(self._later):
+                return after, curves
+        _check_carried(self.layout, layout)
+        for slot, old, new_ in zip(layout.arrays, before, after, strict=True):
+            fits = may_change and new_.shape[max(0, new_.ndim - old.ndim) :] == old.shape
+            if (old.shape, old.dtype) != (new_.shape, new_.dtype) and not fits:
+                raise ValueError(
+                    f"{slot.name} is {old.dtype}{list(old.shape)} before a step and "
+                    f"{new_.dtype}{list(new_.shape)} after it. A step must keep its shape and dtype."
+                )
+        return after, curves
+
+
+@functools.cache
+def _key_shape(impl: str) -> jax.ShapeDtypeStruct:
+    return jax.eval_shape(lambda: jax.random.key(0, impl=impl))
+
+
+def _become(array: jax.Array, form: jax.ShapeDtypeStruct) -> jax.Array:
+    return jnp.broadcast_to(array.astype(form.dtype), form.shape)
+
+
+def _check_carried(before: Layout, after: Layout) -> None:
+    old, new = ({slot.name: slot for slot in layout.slots} for layout in (before, after))
+    if lost := sorted(old.keys() ^ new.keys()):
+        raise ValueError(
+            f"A step must return a state like the one it got, but {lost[0]} is in only one of "
+            "them. Start the state with the tree that it has later."
+        )
+    for name, slot in old.items():
+        if None in (slot.dtype, new[name].dtype) and not is_same(slot.detail, new[name].detail):
+            raise ValueError(
+                f"{name} changes in a step, but it is not an array, so the change would be lost. "
+                "Make it an array from the start."
+            )

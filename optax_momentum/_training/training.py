@@ -1,0 +1,148 @@
+"""Any training step: the one contract between what is trained and the engine."""
+
+import dataclasses
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from optax_momentum._checks import check_function
+from optax_momentum._programs.arrays import Array, PyTree
+from optax_momentum._training.data import Source
+
+State = dict[str, PyTree]
+"""A run's state, under the names by which users reach its parts, such as `"opt_state"`."""
+
+Scalars = dict[str, Array]
+
+
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class Training(Source):
+    """A training step of your own, for what is not one loss and one optimizer.
+
+    Attributes:
+        init: `init(key)` gives the state, which is any pytree.
+        step: `step(state, batch, key)` gives the next state and a dict of scalars. The dict's
+            `"loss"` is the curve `history`, and any other name is the curve `train_<name>`.
+            `batch` is `None` where there is no data.
+        data: As for a `Problem`, and so are `batch_size`, `eval_data` and `eval_batch_size`.
+        evaluate: `evaluate(state, batch, key)` gives a dict of scalar scores. Without it, the
+            scores are the last step's dict.
+
+    Example:
+        >>> def step(x, batch, key):
+        ...     return x / 2, {"loss": x**2}
+        >>> run = om.train(om.Training(lambda key: 8.0, step), steps=3)
+        >>> print(run.state, run.history)
+        1.0 [64. 16.  4.]
+    """
+
+    init: Callable[[jax.Array], PyTree]
+    step: Callable[[PyTree, PyTree, jax.Array], tuple[PyTree, Mapping[str, Any]]]
+    _: dataclasses.KW_ONLY
+    evaluate: Callable[[PyTree, PyTree, jax.Array], Mapping[str, Any]] | None = None
+
+    def __post_init__(self) -> None:
+        for name in ("init", "step", "evaluate"):
+            check_function(name, getattr(self, name), optional=name == "evaluate")
+        super().__post_init__()
+        if self.evaluate is None and (self.eval_data is not None or self.eval_batch_size):
+            raise ValueError(
+                "Without evaluate, the scores are the last step's dict, and eval_data and "
+                "eval_batch_size would not be used. Pass evaluate too."
+            )
+
+
+@dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
+class Staged:
+    """A `Training` as the engine takes it, with `init` in two stages.
+
+    `origin` runs once for each seed in plain Python, so it may use NumPy or read files. `begin` is
+    traced, so it can give each of a million cells an optimizer state of its own.
+
+    Attributes:
+        source: The data.
+        origin: From a seed to what all cells start from.
+        begin: From the origin to a run's first state.
+        step: Gives the next state, and a value for each curve.
+        evaluate: Gives the scores.
+        watched: The part of the state that shows divergence.
+        show: Gives any parts that users get and that the state does not hold as they are.
+        noisy: Whether a step's loss is an estimate, or `None` to tell from the program.
+        scores_data: Whether `evaluate` needs a pass over the data.
+        computed: Whether the origin comes from a function, and so may round differently elsewhere.
+    """
+
+    source: Source
+    origin: Callable[[int], PyTree]
+    begin: Callable[[PyTree], State]
+    step: Callable[[State, PyTree, jax.Array], tuple[State, Scalars]]
+    evaluate: Callable[[State, PyTree, jax.Array], Scalars]
+    watched: tuple[str, ...]
+    show: Callable[[State], State] = lambda state: {}
+    noisy: bool | None = None
+    scores_data: bool = True
+    computed: bool = True
+
+
+def stage(training: Training) -> Staged:
+    def step(state: State, batch: PyTree, key: jax.Array) -> tuple[State, Scalars]:
+        out = training.step(state["state"], batch, key)
+        if not isinstance(out, tuple | list) or len(out) != 2:
+            raise TypeError(
+                "step must return a (new_state, dict of scalars) pair, but returned a "
+                f"{type(out).__name__}."
+            )
+        info = as_scalars("step", out[1])
+        if training.evaluate:
+            return {"state": out[0]}, as_curves(info)
+        return {"state": out[0], "last_step": info}, as_curves(info)
+
+    def evaluate(state: State, batch: PyTree, key: jax.Array) -> Scalars:
+        if training.evaluate:
+            return as_scalars("evaluate", training.evaluate(state["state"], batch, key))
+        return dict(state["last_step"])
+
+    return Staged(
+        source=training,
+        origin=lambda seed: {"state": training.init(jax.random.key(seed))},
+        begin=dict,
+        step=step,
+        evaluate=evaluate,
+        watched=("state",),
+        scores_data=training.evaluate is not None,
+    )
+
+
+def as_curves(info: Scalars) -> Scalars:
+    """A step's scalars, under their names in a result."""
+    return {"history" if name == "loss" else f"train_{name}": x for name, x in info.items()}
+
+
+def as_scalars(function: str, out: Any) -> Scalars:
+    """What a user's function returned, as real scalars of at least float32."""
+    if not isinstance(out, Mapping) or not all(isinstance(name, str) for name in out):
+        raise TypeError(
+            f"{function} must return just a dict of named scalars, such as {{'accuracy': ...}}, "
+            f"but returned a {type(out).__name__}."
+        )
+    scalars = {name: as_scalar(f"{function}'s {name!r}", value) for name, value in out.items()}
+    for name, value in scalars.items():
+        if value.dtype.kind == "c":
+            raise TypeError(f"{function}'s {name!r} must be real, but is {value.dtype}.")
+    return {n: x.astype("f8" if x.dtype.itemsize == 8 else "f4") for n, x in scalars.items()}
+
+
+def as_scalar(name: str, value: Any) -> jax.Array:
+    if not isinstance(value, jax.Array | np.ndarray | np.generic | int | float):
+        raise TypeError(
+            f"{name} must be a scalar, but is a {type(value).__name__}. Other scores belong in "
+            "evaluate, a dict of curves needs has_aux=True, and a new state needs stateful=True."
+        )
+    if jnp.shape(value) != ():
+        raise ValueError(
+            f"{name} must be a scalar, but has shape {jnp.shape(value)}. Reduce it with .mean()."
+        )
+    return jnp.asarray(value)
