@@ -5,6 +5,7 @@ import math
 
 import numpy as np
 
+from optax_momentum._search.ranking import places
 from optax_momentum._training.problem import whole_number
 
 _LEAST_STEPS = 10
@@ -16,7 +17,8 @@ class Pruning:
     """How `sweep(..., prune=)` stops unpromising cells.
 
     Runs are scored at *rungs*: after half of the steps, a quarter, and so on down to `first`. At
-    each, the number of places halves. Schedules are not shortened.
+    each, the number of places halves. The loss breaks a tie in the metric, and cells that tie in
+    both go on together. Schedules are not shortened.
 
     Attributes:
         first: The share of the steps that every run takes before any is judged. None is
@@ -41,15 +43,17 @@ class Pruning:
         return [step for step in halves if step >= earliest] or [earliest] * (earliest < steps)
 
     def losers(
-        self, rung: int, step: int, badness: np.ndarray, running: np.ndarray, momenta: np.ndarray
+        self, rung: int, step: int, standings: np.ndarray, running: np.ndarray, momenta: np.ndarray
     ) -> np.ndarray:
-        """The running cells to stop at the `rung`th rung, given each cell's badness there."""
+        """The running cells to stop at the `rung`th rung, given each cell's standing there."""
         # Rounded, since 10 · (1 − 0.9) is a hair under 1.
         judged = np.flatnonzero(running & (np.round(step * (1 - momenta), 5) >= self.grace))
-        ranked = judged[np.argsort(badness[judged], kind="stable")]
-        places, waiting = len(badness) / 2 ** (rung + 1), running.sum() - len(judged)
+        room, waiting = len(standings) / 2 ** (rung + 1), running.sum() - len(judged)
         # Cells in their grace take places too, but must not crowd out those that have been judged.
-        reserved = max(places / 3, min(places, _RESERVED))
-        free = max(self.survivors, math.ceil(max(places - waiting, reserved)))
-        # The best plain SGD always goes on, so that the report can say whether momentum helped.
-        return np.setdiff1d(ranked[free:], ranked[momenta[ranked] == 0][:1])
+        reserved = max(room / 3, min(room, _RESERVED))
+        free = max(self.survivors, math.ceil(max(room - waiting, reserved)))
+        # Cells that tie share a place, since nothing yet says which of them to stop.
+        place, plain = places(standings[judged]), momenta[judged] == 0
+        # The best plain SGD always goes on, so that the report can show how far behind it is.
+        spared = plain & (place == place[plain].min(initial=len(place)))
+        return judged[(place >= free) & ~spared]

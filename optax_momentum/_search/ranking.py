@@ -1,6 +1,19 @@
-"""Which cell is better than which."""
+"""Which cell is better than which: the one ranking behind results, pruning and kept weights.
+
+Cells are ranked by the metric, then by the loss, then by their own values. Nothing here reads a
+cell's position, so the order in which a grid was written decides nothing.
+"""
+
+import functools
+import numbers
+import types
+from collections.abc import Mapping
 
 import numpy as np
+
+from optax_momentum._cells.grid import Cells, label
+
+_METRIC_BITS = 20  # About six digits, or 16 of float32's roundings.
 
 
 def badness(scores: np.ndarray, eligible: np.ndarray, mode: str) -> np.ndarray:
@@ -10,5 +23,91 @@ def badness(scores: np.ndarray, eligible: np.ndarray, mode: str) -> np.ndarray:
     on every seed.
     """
     with np.errstate(invalid="ignore", over="ignore"):
-        mean = scores.mean(axis=-1) * (1 if mode == "min" else -1)
+        mean = scores.mean(axis=-1, dtype=np.float64) * (1 if mode == "min" else -1)
     return np.where(eligible.all(axis=-1) & ~np.isnan(mean), mean, np.inf)
+
+
+def standing(
+    scores: Mapping[str, np.ndarray], eligible: np.ndarray, metric: str, mode: str
+) -> np.ndarray:
+    """For each cell, a row of two: the badness of its metric, and that of the loss for a tie.
+
+    Args:
+        scores: Arrays over (cell, seed). Without a `"loss"` among them, ties stay ties.
+        eligible: Over (cell, seed), the runs that may win.
+        metric: The score that decides.
+        mode: Whether its `"min"` or its `"max"` wins.
+    """
+    first = badness(scores[metric], eligible, mode)
+    if metric == "loss" or "loss" not in scores:
+        return np.stack([first, np.zeros_like(first)], axis=1)
+    # Equal accuracies differ in their last bits once they are averaged over batches or seeds.
+    fraction, exponent = np.frexp(first)
+    first = np.ldexp(np.round(fraction * 2**_METRIC_BITS), exponent - _METRIC_BITS)
+    return np.stack([first, badness(scores["loss"], eligible, "min")], axis=1)
+
+
+def places(standings: np.ndarray) -> np.ndarray:
+    """For each row, how many rows are strictly better. Rows that tie share a place."""
+    order = np.lexsort(standings.T[::-1])
+    rows, fresh = standings[order], np.ones(len(order), bool)
+    fresh[1:] = (rows[1:] != rows[:-1]).any(axis=1)
+    ahead = np.empty(len(order), int)
+    ahead[order] = np.maximum.accumulate(np.arange(len(order)) * fresh)
+    return ahead
+
+
+def ranked(cells: Cells, standings: np.ndarray, which: np.ndarray | None = None) -> np.ndarray:
+    """Cells from best to worst, with those that cannot win last.
+
+    `standings` has a row for each of the cells that `which` numbers, or else for every cell.
+    """
+    which = np.arange(cells.size) if which is None else which
+    # Momentum comes first, so that plain SGD wins a tie with it.
+    names = sorted(cells.axes, key=lambda name: (name != "momentum", name))
+    by_value = [
+        _value_ranks(cells.axes[name])[cells.codes(name, which)] for name in reversed(names)
+    ]
+    return which[np.lexsort([*by_value, *standings.T[::-1]])]
+
+
+def winner(cells: Cells, standings: np.ndarray, which: np.ndarray | None = None) -> int | None:
+    """The first of `ranked`, found without sorting them all, or `None` if no cell can win."""
+    least = standings[:, 0].min(initial=np.inf)
+    if least == np.inf:
+        return None
+    rows = np.flatnonzero(standings[:, 0] == least)
+    return int(ranked(cells, standings[rows], rows if which is None else which[rows])[0])
+
+
+def _value_ranks(axis: np.ndarray) -> np.ndarray:
+    """Where each of an axis's values would be if the axis were sorted."""
+    if axis.dtype != object:
+        return np.argsort(np.argsort(axis))
+    return np.argsort(sorted(range(len(axis)), key=lambda index: _sort_key(axis[index])))
+
+
+def _sort_key(value: object) -> tuple[bool, float, str, str]:
+    """Numbers by size, and then everything else by name."""
+    if isinstance(value, numbers.Real):
+        return False, float(value), type(value).__name__, ""
+    return True, 0, str(label(value)), _contents(value, depth=4)
+
+
+def _contents(value: object, depth: int) -> str:
+    """What tells apart objects of one name, such as two schedules from one Optax function."""
+    if isinstance(value, functools.partial):
+        parts = [value.func, value.args, value.keywords]
+    elif code := getattr(value, "__code__", None):
+        closure = getattr(value, "__closure__", None) or ()
+        parts = [code.co_firstlineno, code.co_consts, getattr(value, "__defaults__", None)]
+        parts += [variable.cell_contents for variable in closure if variable != types.CellType()]
+    elif isinstance(value, dict):
+        parts = list(value.items())
+    elif isinstance(value, list | tuple):
+        parts = list(value)
+    elif not hasattr(value, "shape") and getattr(value, "__dict__", None):
+        parts = [vars(value)]
+    else:
+        return repr(label(value))
+    return f"({', '.join(_contents(part, depth - 1) for part in parts if depth)})"

@@ -51,7 +51,8 @@ def test_high_momentum_gets_its_grace(pruned):
 )
 def test_cells_in_their_grace_take_places(cells, waiting, kept):
     momenta = np.where(np.arange(cells) < waiting, 0.99, 0.5)
-    losers = om.Pruning().losers(0, 10, np.arange(cells), np.ones(cells, bool), momenta)
+    standings = np.stack([np.arange(cells), np.zeros(cells)], axis=1)
+    losers = om.Pruning().losers(0, 10, standings, np.ones(cells, bool), momenta)
     assert_array_equal(losers, np.arange(waiting + kept, cells))
 
 
