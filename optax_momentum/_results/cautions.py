@@ -5,13 +5,18 @@ from collections.abc import Iterator
 import numpy as np
 
 from optax_momentum._cells.grid import is_numeric
-from optax_momentum._results.dataset import Trials, show
+from optax_momentum._results.dataset import Trials, digits, show
+from optax_momentum._results.edges import open_ends
+from optax_momentum._results.failures import unbounded
 from optax_momentum._results.findings import Finding
 
 
 def cautions(trials: Trials, best: int) -> Iterator[Finding]:
-    for check in (edge, near_divergence, still_improving, overshoot):
-        yield from check(trials, best)
+    if not trials.stalled(best):  # Otherwise there is no winner to refine.
+        yield from edge(trials, best)
+        yield from near_divergence(trials, best)
+        yield from list(unbounded(trials, best)) or still_improving(trials, best)
+        yield from overshoot(trials, best)
     if names := trials.facts.untrained:
         listing = ", ".join(f"params{name}" for name in names[:3]) + ", ..." * (len(names) > 3)
         text = f"Integer leaves were not trained: {listing}."
@@ -19,32 +24,20 @@ def cautions(trials: Trials, best: int) -> Iterator[Finding]:
 
 
 def edge(trials: Trials, best: int) -> Iterator[Finding]:
-    sides, tied = {}, np.flatnonzero(trials.badness == trials.badness[best])
-    for name, value in trials.cells.values(best).items():
-        axis = trials.cells.axes[name]
-        # Where another value does exactly as well, there is no sign of more to gain.
-        if is_numeric(axis) and len(axis) > 1 and np.ptp(trials.cells.codes(name, tied)) == 0:
-            if value == axis.min() and value != 0:
-                sides[name] = "low"
-            elif value == axis.max() and not (name == "momentum" and value in (0, 1)):
-                sides[name] = "high"
-    if sides:
-        values = trials.cells.values(best)
-        ways = (
-            f"{name} {'below' if side == 'low' else 'above'} {show(values[name])}"
-            for name, side in sides.items()
-        )
+    if ends := open_ends(trials, best):
         yield Finding(
-            "edge", "The winner is on the grid's edge.", sides, f"Try {' and '.join(ways)}."
+            "edge",
+            "The winner is on the grid's edge.",
+            {end.axis: end.side for end in ends},
+            f"Try {' and '.join(end.advice for end in ends)}.",
         )
 
 
 def near_divergence(trials: Trials, best: int) -> Iterator[Finding]:
     cells, diverged = trials.cells, trials.any_seed("diverged")
-    same = {name: cells.codes(name) == cells.codes(name, best) for name in cells.axes}
     neighbours = []
-    for name in filter(lambda name: is_numeric(cells.axes[name]), cells.axes):
-        line = np.flatnonzero(sum(same.values()) - same[name] == len(same) - 1)
+    for name in filter(lambda name: is_numeric(cells.axes[name]), sorted(cells.axes)):
+        line = trials.line(best, name)
         line = line[np.argsort(cells.column(name, line))]
         place = int(np.flatnonzero(line == best)[0])
         neighbours += [int(c) for c in line[max(0, place - 1) : place + 2] if diverged[c]]
@@ -72,10 +65,11 @@ def still_improving(trials: Trials, best: int) -> Iterator[Finding]:
     # A loss that is a millionth of its start has arrived, however fast it still shrinks.
     shrinking = fall > 0.1 * abs(before.mean()) and abs(after.mean()) > 1e-6 * abs(curve[0])
     if whole > 0 and fall > 2.5 * error and (shrinking or fall > 0.02 * whole):
+        shown = digits(before.mean(), after.mean(), least=3)
         yield Finding(
             "still_improving",
             f"Its {'validation' if held_out else 'training'} loss was still falling at the end, "
-            f"from {before.mean():.3g} to {after.mean():.3g} over the last two fifths.",
+            f"from {before.mean():.{shown}g} to {after.mean():.{shown}g} over the last two fifths.",
             {"before": float(before.mean()), "after": float(after.mean())},
             "A longer run may do better, or overfit: sweep with eval_history=True to see which."
             if validated and not held_out
@@ -98,13 +92,43 @@ def overshoot(trials: Trials, best: int) -> Iterator[Finding]:
         shot &= np.log(curve / lowest) > 4 * _noise(np.log(curve))
     if shot.any():
         peak = int(np.where(shot, rise, 0).argmax())
+        low, high = float(lowest[peak]), float(curve[peak])
+        shown = digits(low, high, least=3)
+        advice, values = _steadier(trials, best, int(steps[shot.argmax()]))
         yield Finding(
             "overshoot",
-            f"It overshot: its training loss fell to {lowest[peak]:.3g}, then shot up to "
-            f"{curve[peak]:.3g} at step {steps[peak]:,}.",
-            {"step": int(steps[peak]), "low": float(lowest[peak]), "peak": float(curve[peak])},
-            "For a steadier run, lower learning_rate.",
+            f"It overshot: its training loss fell to {low:.{shown}g}, then shot up to "
+            f"{high:.{shown}g} at step {steps[peak]:,}.",
+            {"step": int(steps[peak]), "low": low, "peak": high, "try": values},
+            f"For a steadier run, {advice}.",
         )
+
+
+def _steadier(trials: Trials, best: int, swing: int) -> tuple[str, dict[str, float]]:
+    """How to calm a run whose loss first shot up at step `swing`, and any values to try.
+
+    While heavy ball swings, its loss shrinks by a factor of γ a step whatever η is. So it is γ
+    that must fall, until a swing of that length gives back almost nothing.
+    """
+    momentum, rate = (
+        float(trials.cells.momenta(best)),
+        trials.hyperparams(best).get("learning_rate"),
+    )
+    if momentum <= 0:
+        return f"lower {trials.rate_axis}", {}
+    if not trials.facts.default_optimizer:
+        if "momentum" in trials.cells.axes:
+            return "lower momentum", {}
+        return "lower the optimizer's momentum if it has any, or else its learning rate", {}
+    # The curve is sampled, and may miss the first swing. So the memory is at least cut to a third.
+    calmer = min(1e-3 ** (1 / swing), 1 - 3 * (1 - min(momentum, 0.999)))
+    values = {"momentum": max(0.0, round(1 - float(f"{1 - calmer:.1g}"), 6))}
+    if isinstance(rate, int | float):  # The stability limit falls with 1 + γ, so η must too.
+        values["learning_rate"] = float(
+            f"{0.9 * rate * (1 + values['momentum']) / (1 + momentum):.2g}"
+        )
+    listing = " with ".join(f"{name}={show(value)}" for name, value in values.items())
+    return f"lower momentum: try {listing}", values
 
 
 def _noise(curve: np.ndarray) -> float:

@@ -29,11 +29,12 @@ def draw_history(
         )
     if cells is None:
         best, plain = trials.best(), trials.best_plain()
-        lines = {plain: "best plain SGD: ", best: "best: "} if best is not None else {0: ""}
+        baseline = "best plain SGD: " if trials.facts.default_optimizer else "best at γ = 0: "
+        lines = {plain: baseline, best: "best: "} if best is not None else {trials.ranked[0]: ""}
         chosen = {cell: prefix for cell, prefix in reversed(lines.items()) if cell is not None}
     else:
         masks = map(trials.matching, [cells] if isinstance(cells, Mapping) else cells)
-        chosen = {int(m.argmax()) if (c := trials.best(m)) is None else c: "" for m in masks}
+        chosen = {int(trials.ranked[mask[trials.ranked]][0]): "" for mask in masks}
     figure, ax_ = canvas(ax)
     for cell, prefix in chosen.items():
         ending = "".join(f" ({s})" for s in ("diverged", "pruned") if s in trials["status"][cell])

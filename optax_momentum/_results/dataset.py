@@ -8,11 +8,13 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from optax_momentum._cells.grid import Cells, label, labels
-from optax_momentum._search.ranking import badness
+from optax_momentum._cells.grid import EFFECTIVE, Cells, label, labels
+from optax_momentum._search import ranking
 
 if TYPE_CHECKING:
     import xarray
+
+ROUNDING = 1e-6  # Two programs that compute one float32 score can differ by this share of it.
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -34,6 +36,7 @@ class Facts:
     device: str
     versions: dict[str, str]
     notes: list[str]
+    bad_data: list[str] = dataclasses.field(default_factory=list)
 
     def to_attrs(self) -> dict[str, Any]:
         """netCDF holds strings and integers as they are; the rest goes as JSON."""
@@ -44,8 +47,13 @@ class Facts:
 
     @classmethod
     def from_attrs(cls, attrs: Mapping[str, Any]) -> "Facts":
+        """A field with a default may be absent, as it is from files that are older than it."""
         read: dict[Any, Any] = {str: str, int: int}
-        fields = dataclasses.fields(cls)
+        fields = [
+            f
+            for f in dataclasses.fields(cls)
+            if f.name in attrs or f.default is f.default_factory is dataclasses.MISSING
+        ]
         return cls(**{f.name: read.get(f.type, json.loads)(attrs[f.name]) for f in fields})
 
 
@@ -110,12 +118,43 @@ class Trials:
     @functools.cached_property
     def badness(self) -> np.ndarray:
         """For each cell: lower is better, and infinity cannot win."""
-        return badness(self[self.facts.metric], self["status"] == "complete", self.facts.mode)
+        complete = self["status"] == "complete"
+        return ranking.badness(self[self.facts.metric], complete, self.facts.mode)
 
-    def best(self, among: np.ndarray | bool = True) -> int | None:
+    @functools.cached_property
+    def standings(self) -> np.ndarray:
+        """For each cell, the row that ranks it."""
+        facts, complete = self.facts, self["status"] == "complete"
+        scores = {name: self[name] for name in facts.scores}
+        return ranking.standing(scores, complete, facts.metric, facts.mode)
+
+    @functools.cached_property
+    def ranked(self) -> np.ndarray:
+        """Every cell, from best to worst."""
+        return ranking.ranked(self.cells, self.standings)
+
+    @functools.cached_property
+    def contenders(self) -> np.ndarray:
+        """The cells that can win, from best to worst."""
+        return self.ranked[: np.sum(self.badness < np.inf)]
+
+    @functools.cached_property
+    def digits(self) -> int:
+        """How many digits it takes to tell the leading cells' scores apart."""
+        leaders = self.contenders[:4]
+        untied = np.unique(self.standings[leaders, 0], return_index=True)[1]
+        return digits(*map(self.score, leaders[untied]))
+
+    @property
+    def rate_axis(self) -> str:
+        """The name under which this sweep's user would change the learning rate."""
+        return EFFECTIVE if EFFECTIVE in self.facts.axes else "learning_rate"
+
+    def best(self, among: np.ndarray | None = None) -> int | None:
         """The winner of the cells that a mask picks, if any of them can win."""
-        ranks = np.where(among, self.badness, np.inf)
-        return int(ranks.argmin()) if (ranks < np.inf).any() else None
+        if among is None:
+            return ranking.winner(self.cells, self.standings)
+        return ranking.winner(self.cells, self.standings[among], np.flatnonzero(among))
 
     def best_plain(self) -> int | None:
         return self.best(self.cells.momenta() == 0)
@@ -126,11 +165,32 @@ class Trials:
     def score(self, cell: int) -> float:
         return float(self[self.facts.metric][cell].mean())
 
+    def start(self, cell: int) -> float:
+        """The metric before the first step, or NaN if the dataset does not have it."""
+        if "start_score" not in self.dataset:
+            return np.nan
+        with np.errstate(invalid="ignore"):
+            return float(self["start_score"][cell].mean())
+
+    def stalled(self, cell: int) -> bool:
+        """Whether a cell is known to have ended no better than it began."""
+        start = self.start(cell)
+        gain = (start - self.score(cell)) * (1 if self.facts.mode == "min" else -1)
+        return bool(np.isfinite(start) and gain <= ROUNDING * abs(start))
+
+    def line(self, cell: int, name: str) -> np.ndarray:
+        """The cells that differ from `cell` on no axis but this one."""
+        line = np.arange(self.cells.size)
+        for other in self.cells.axes.keys() - {name}:
+            line = line[self.cells.codes(other, line) == self.cells.codes(other, cell)]
+        return line
+
     def curve(self, cell: int, name: str = "history") -> tuple[np.ndarray, np.ndarray]:
         """The steps at which a cell's curve is known, and its mean over seeds there."""
         if name not in self.dataset:
             return np.zeros(0, int), np.zeros(0)
-        mean = self[name][cell].mean(axis=0, dtype=np.float64)
+        with np.errstate(invalid="ignore", over="ignore"):
+            mean = self[name][cell].mean(axis=0, dtype=np.float64)
         return self.points[np.isfinite(mean)], mean[np.isfinite(mean)]
 
     def hyperparams(self, cell: int) -> dict[str, Any]:
@@ -151,6 +211,8 @@ class Trials:
             hits = np.array([x == value for x in axis.tolist()])
             if not hits.any() and axis.dtype.kind == "f" and not isinstance(value, str):
                 hits = np.isclose(axis, value, rtol=1e-3, atol=0)
+                if hits.sum() > 1:
+                    hits[hits] = [float(self.shown(name, x)) == value for x in axis[hits].tolist()]
             if hits.sum() != 1:
                 raise ValueError(
                     f"{name}={value!r} is not one of the axis's values: "
@@ -170,14 +232,30 @@ class Trials:
         """A cell's values, without the axes that are the same in all."""
         values = self.named(cell, self.cells.values(cell))
         varied = {n: v for n, v in values.items() if len(self.cells.axes[n]) > 1} or values
-        return ", ".join(f"{name}={show(value)}" for name, value in varied.items())
+        return ", ".join(f"{name}={self.shown(name, value)}" for name, value in varied.items())
+
+    def shown(self, name: str, value: Any) -> str:
+        """A value, with the digits that tell it from its neighbours on its axis."""
+        axis = self.cells.axes.get(name)
+        if axis is None or axis.dtype.kind != "f" or not isinstance(value, float):
+            return show(value)
+        below, above = axis[axis < value], axis[axis > value]
+        near = float(below.max(initial=-np.inf)), float(above.min(initial=np.inf))
+        return show(value, digits(value, *near))
 
 
-def show(value: Any) -> str:
-    """Four digits, or as many as it takes to tell a momentum from 1."""
+def show(value: Any, least: int = 4) -> str:
+    """`least` digits, or as many as it takes to tell a momentum from 1."""
     if not isinstance(value, float):
         return str(label(value))
-    return f"{value:.{3 + int(-np.log10(1 - value)) if 0.99 < value < 1 else 4}g}"
+    return f"{value:.{max(least, 3 + int(-np.log10(1 - value))) if 0.99 < value < 1 else least}g}"
+
+
+def digits(*values: float, least: int = 4) -> int:
+    """The fewest significant digits at which values that differ also look different."""
+    distinct = {value for value in values if np.isfinite(value)}
+    enough = (n for n in range(least, 17) if len({f"{x:.{n}g}" for x in distinct}) == len(distinct))
+    return next(enough, 17)
 
 
 def count(number: int, noun: str) -> str:

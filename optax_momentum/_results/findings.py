@@ -1,4 +1,4 @@
-"""What a sweep found: the winner, and how it compares."""
+"""What a sweep found: the winner, and the cells that come close to it."""
 
 import dataclasses
 from collections.abc import Iterator
@@ -8,9 +8,6 @@ import numpy as np
 
 from optax_momentum._engine.table import STATUSES
 from optax_momentum._results.dataset import Trials, count, show
-
-LOWER_RATES = "Try a learning_rate 10 to 100 times lower, or let om.tune find the range."
-ADD_RATES = "Add lower values of learning_rate."
 
 
 @dataclasses.dataclass(frozen=True)
@@ -30,43 +27,7 @@ class Finding:
     next_step: str | None = None
 
 
-def standings(trials: Trials) -> Iterator[Finding]:
-    best = trials.best()
-    if best is None:
-        yield no_winner(trials)
-    else:
-        yield _winner(trials, best)
-        yield from _runners_up(trials)
-    yield statuses(trials)
-    if best is not None:
-        yield from _momentum(trials)
-        yield from _nesterov(trials)
-        yield from _seeds(trials, best)
-
-
-def no_winner(trials: Trials) -> Finding:
-    steps_run, facts = trials["steps_run"], trials.facts
-    every = " on every seed" * (len(trials.seeds) > 1)
-    if (trials["status"] == "complete").all(axis=1).any():
-        text, fix = (
-            f"{facts.metric} is not finite in any cell.",
-            "Check evaluate, or choose another metric.",
-        )
-    elif not steps_run.any():
-        text = "No cell completed: the loss is not finite at the start."
-        fix = "Check the data and the starting parameters for NaN."
-    elif (steps_run == facts.steps).all():
-        text = "No cell completed: all trained to the end, but no final loss is finite."
-        fix = "Check eval_data for NaN, or try a lower learning_rate."
-    elif (trials["status"] == "pruned").all(axis=1).any():
-        text = f"No cell completed{every}: all that survived pruning diverged later."
-        fix = "Prune later or less, with om.Pruning's first and survivors."
-    else:
-        text, fix = f"No cell completed{every}: the runs diverged.", LOWER_RATES
-    return Finding("no_winner", text, {}, fix)
-
-
-def _winner(trials: Trials, best: int) -> Finding:
+def winner(trials: Trials, best: int) -> Finding:
     facts, cells = trials.facts, trials.cells
     scores = {name: float(trials[name][best].mean()) for name in facts.scores}
     data: dict[str, Any] = {
@@ -79,7 +40,8 @@ def _winner(trials: Trials, best: int) -> Finding:
     basis = f"{'lowest' if facts.mode == 'min' else 'highest'} {facts.metric}"
     basis += f" on {facts.scored_on} data" if facts.scored_on != "no" else " in training"
     basis += f", mean of {len(trials.seeds)} seeds" * (len(trials.seeds) > 1)
-    values = ", ".join(f"{k}={show(v)}" for k, v in trials.named(best, data["hyperparams"]).items())
+    named = trials.named(best, data["hyperparams"])
+    values = ", ".join(f"{name}={trials.shown(name, value)}" for name, value in named.items())
     momentum = float(cells.momenta(best))
     if (
         facts.default_optimizer
@@ -90,24 +52,73 @@ def _winner(trials: Trials, best: int) -> Finding:
             1 - momentum
         )
         values += f" (effective rate {show(data['effective_learning_rate'])})"
+    title = "Least bad" if trials.stalled(best) else "Best"
     lines = [
-        f"Best of {count(cells.size, 'cell')} after {count(facts.steps, 'step')} ({basis}):",
+        f"{title} of {count(cells.size, 'cell')} after {count(facts.steps, 'step')} ({basis}):",
         values,
-        ", ".join(f"{name} {value:.4g}" for name, value in scores.items()),
+        ", ".join(
+            f"{name} {value:.{trials.digits if name == facts.metric else 4}g}"
+            for name, value in scores.items()
+        ),
     ]
     return Finding("winner", "\n".join(lines), data)
 
 
-def _runners_up(trials: Trials) -> Iterator[Finding]:
-    order = [
-        int(c) for c in np.argsort(trials.badness, kind="stable")[1:4] if trials.badness[c] < np.inf
+def ties(trials: Trials, best: int) -> Iterator[Finding]:
+    metric, (first, second) = trials.facts.metric, trials.standings.T
+    tied = first == first[best]
+    if (number := int(tied.sum())) < 2:
+        return
+    wholly = int(np.sum(tied & (second == second[best])))
+    text = f"{number:,} cells tie at {metric} {trials.score(best):.{trials.digits}g}. "
+    if wholly < number:
+        text += "The lowest loss breaks the tie"
+        text += f", but {wholly:,} of them tie in that too. " if wholly > 1 else "."
+    if wholly > 1:
+        text += "The one shown is only the first when their values are sorted."
+    yield Finding("ties", text, {"cells": number, "unbroken": wholly if wholly > 1 else 0})
+
+
+def runners_up(trials: Trials) -> Iterator[Finding]:
+    metric, order = trials.facts.metric, trials.contenders[1:4].tolist()
+    if not order:
+        return
+    first = trials.standings[:, 0]
+    lines = [
+        f"{trials.describe(cell)}: {metric} {trials.score(cell):.{trials.digits}g}"
+        + " (tied)" * bool(first[cell] == first[trials.contenders[0]])
+        for cell in order
     ]
-    if order:
-        lines = [
-            f"{trials.describe(c)}: {trials.facts.metric} {trials.score(c):.4g}" for c in order
-        ]
-        rows = [{"hyperparams": trials.hyperparams(c), "score": trials.score(c)} for c in order]
-        yield Finding("runners_up", "\n".join(["Runners-up:", *lines]), {"cells": rows})
+    rows = [{"hyperparams": trials.hyperparams(c), "score": trials.score(c)} for c in order]
+    yield Finding("runners_up", "\n".join(["Runners-up:", *lines]), {"cells": rows})
+
+
+def no_effect(trials: Trials, best: int) -> Iterator[Finding]:
+    if names := [name for name in sorted(trials.cells.axes) if _is_idle(trials, name, best)]:
+        them = "it" if len(names) == 1 else "them"
+        yield Finding(
+            "no_effect",
+            f"Changing {' or '.join(names)} changed no score.",
+            {"axes": names},
+            f"Check that training uses {them}, try values further apart, or leave {them} out.",
+        )
+
+
+def _is_idle(trials: Trials, name: str, best: int) -> bool:
+    """Whether all cells that differ only on this axis have the very same scores."""
+
+    def same(one: np.ndarray, other: np.ndarray) -> bool:
+        scores = (trials[score] for score in trials.facts.scores)
+        return all(np.array_equal(x[one], x[other], equal_nan=True) for x in scores)
+
+    line = trials.line(best, name)
+    if len(line) < 2 or not same(line[1:], line[:-1]):  # This spares most sweeps the sort below.
+        return False
+    cells = trials.cells
+    rest = np.array([cells.codes(other) * (other != name) for other in cells.axes])
+    order = np.lexsort(rest)
+    paired = (np.diff(rest[:, order]) == 0).all(axis=0)
+    return same(order[1:][paired], order[:-1][paired])
 
 
 def statuses(trials: Trials, *more: Trials) -> Finding:
@@ -120,127 +131,42 @@ def statuses(trials: Trials, *more: Trials) -> Finding:
     return Finding("runs", text + ".", counts)
 
 
-def _momentum(trials: Trials) -> Iterator[Finding]:
-    plain = trials.cells.momenta() == 0
-    yield from _compare(trials, "momentum", ("Momentum", ~plain), ("plain SGD", plain))
-
-
-def _nesterov(trials: Trials) -> Iterator[Finding]:
-    if "nesterov" in trials.cells.axes:
-        # At γ = 0 the two are one method.
-        moving, nesterov = trials.cells.momenta() != 0, trials.cells.column("nesterov").astype(bool)
-        yield from _compare(
-            trials, "nesterov", ("Nesterov", moving & nesterov), ("heavy ball", moving & ~nesterov)
-        )
-
-
-def _compare(
-    trials: Trials, kind: str, method: tuple[str, np.ndarray], baseline: tuple[str, np.ndarray]
-) -> Iterator[Finding]:
-    """The best cell of one method against the best of another."""
-    (name, ours), (other, theirs) = method, baseline
-    if not (ours.any() and theirs.any()):
-        return
-    new, old = trials.best(ours), trials.best(theirs)
-    if new is None or old is None:
-        if new is not None:
-            text = f"{name} cannot be compared with {other}, of which no run completed."
-            yield Finding(kind, text, {"helped": None}, ADD_RATES)
-        elif old is not None:
-            yield Finding(
-                kind, f"{name} did not help: none of its runs completed.", {"helped": False}
-            )
-        return
-    steps, old_steps = _steps_to_reach(trials, new, old), _steps_to_reach(trials, old, old)
-    level = _level(trials, new, old)
-    if level:
-        helped = steps is not None and old_steps is not None and steps < 2 / 3 * old_steps
-    else:
-        helped = bool(trials.badness[new] < trials.badness[old])
-    verdict = "helped" if helped else "did not help"
-    if level:
-        verdict += " only in speed" if helped else " measurably"
-    survivor = " to survive pruning" * bool(trials.any_seed("pruned")[theirs].any())
-    text = (
-        f"{name} {verdict}: {trials.facts.metric} "
-        f"{trials.score(new):.4g} against {trials.score(old):.4g} for the best {other}{survivor} "
-        f"({trials.describe(old)}){', too close to call' * level}."
-    )
-    if old_steps is not None:
-        text += (
-            " It never reached that run's final training loss."
-            if steps is None
-            else f" It took {count(steps, 'step')} to reach that run's final training loss; "
-            f"that run took {old_steps:,}."
-        )
-    data = {
-        "helped": helped,
-        "hyperparams": trials.hyperparams(new),
-        "score": trials.score(new),
-        "steps": steps,
-        "baseline_hyperparams": trials.hyperparams(old),
-        "baseline_score": trials.score(old),
-        "baseline_steps": old_steps,
-    }
-    yield Finding(kind, text, data)
-
-
-def _level(trials: Trials, one: int, other: int) -> bool:
-    """Whether two cells' scores differ only by rounding, or by the luck of the seeds."""
-    start = trials.curve(other)[1][:1]
-    floor = 1e-12 * np.abs(start).sum() if trials.facts.metric == "loss" else 0
-    if np.isclose(trials.score(one), trials.score(other), rtol=1e-5, atol=floor):
-        return True
-    better, worse = sorted((one, other), key=lambda cell: trials.badness[cell])
-    return len(trials.seeds) > 1 and bool(_like(trials, better, np.array([worse]))[0])
-
-
-def _steps_to_reach(trials: Trials, cell: int, baseline: int) -> int | None:
-    """When `cell`'s training loss got down to `baseline`'s final one."""
-    (steps, curve), (_, target) = trials.curve(cell), trials.curve(baseline)
-    if min(len(curve), len(target)) < 2:
-        return None
-    if trials.facts.noisy:
-        curve, target = _trailing_mean(curve), _trailing_mean(target)
-    else:  # A swing through the minimum is not an arrival: it has to stay there.
-        curve = np.maximum.accumulate(curve[::-1])[::-1]
-    reached = np.flatnonzero(curve <= target[-1] + 1e-6 * abs(target[-1]))
-    return int(steps[reached[0]]) if reached.size else None
-
-
-def _trailing_mean(curve: np.ndarray) -> np.ndarray:
-    width = max(1, len(curve) // 10)
-    sums = np.convolve(curve, np.ones(width))[: len(curve)]
-    return np.asarray(sums / np.minimum(np.arange(1, len(curve) + 1), width))
-
-
-def _seeds(trials: Trials, best: int) -> Iterator[Finding]:
+def seeds(trials: Trials, best: int) -> Iterator[Finding]:
     if len(trials.seeds) < 2:
         return
     scores, metric = trials[trials.facts.metric][best], trials.facts.metric
-    others = np.argsort(trials.badness, kind="stable")[1 : np.sum(trials.badness < np.inf)]
-    ties = others[_like(trials, best, others)].tolist()
+    others = trials.contenders[1:]
+    close = others[alike(trials, best, others)].tolist()
     spread = float(scores.std(ddof=1))
-    text = f"Over seeds, the winner's {metric} is {scores.mean():.4g} +/- {spread:.2g} (s.d.). "
-    if not np.ptp(trials[metric][[best, *others]], axis=1).any():
+    mean = f"{scores.mean():.{trials.digits}g}"
+    text = f"Over seeds, the winner's {metric} is {mean} +/- {spread:.2g} (s.d.). "
+    # A metric can be at its ceiling on every seed, so all that was recorded has to agree.
+    recorded = [trials[name][trials.contenders] for name in trials.facts.scores]
+    recorded += [trials["history"][[best]]] if "history" in trials.dataset else []
+    if all(np.array_equal(x[:, 1:], x[:, :-1], equal_nan=True) for x in recorded):
         text += "The seeds changed nothing: for that, give the problem init, batch_size or keys."
-    elif ties:
-        text += f"Paired by seed, {count(len(ties), 'other cell')} cannot be told from it: "
-        text += "; ".join(map(trials.describe, ties[:2])) + ("; ..." if len(ties) > 2 else ".")
+    elif close:
+        text += f"Paired by seed, {count(len(close), 'other cell')} cannot be told from it: "
+        text += "; ".join(map(trials.describe, close[:2])) + ("; ..." if len(close) > 2 else ".")
     elif others.size:
         text += "Paired by seed, it beats every other cell."
-    data = {"std": spread, "scores": scores.tolist(), "ties": [trials.hyperparams(c) for c in ties]}
+    data = {
+        "std": spread,
+        "scores": scores.tolist(),
+        "ties": [trials.hyperparams(c) for c in close],
+    }
     yield Finding("seeds", text.rstrip(), data)
 
 
-def _like(trials: Trials, best: int, others: np.ndarray) -> np.ndarray:
+def alike(trials: Trials, best: int, others: np.ndarray) -> np.ndarray:
     """Which of `others` a paired t-test, two-sided at 5%, cannot tell from `best`."""
     from scipy.special import stdtrit  # Slow to load.
 
-    scores, seeds = trials[trials.facts.metric], len(trials.seeds)
+    scores, runs = trials[trials.facts.metric], len(trials.seeds)
     gaps = (scores[others] - scores[best]) * (1 if trials.facts.mode == "min" else -1)
     with np.errstate(over="ignore", invalid="ignore"):
-        margin = stdtrit(seeds - 1, 0.975) * gaps.std(axis=1, ddof=1) / np.sqrt(seeds)
+        margin = stdtrit(runs - 1, 0.975) * gaps.std(axis=1, ddof=1) / np.sqrt(runs)
         # One huge loss inflates the variance, and would excuse a cell that is always far off.
         always_far = gaps.min(axis=1) > 5 * scores[best].std(ddof=1)
-        return np.asarray((gaps.mean(axis=1) <= margin) & ~always_far)
+        tied = trials.standings[others, 0] == trials.standings[best, 0]
+        return np.asarray(tied | ((gaps.mean(axis=1) <= margin) & ~always_far))

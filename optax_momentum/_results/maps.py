@@ -74,10 +74,14 @@ def draw_map(
         ax_.plot(xs, ys, color="black", linestyle=dashes, label=name, path_effects=outline)
     if mark_best and (best := trials.best(among)) is not None:
         spot = places.cell == best
+        tied = int(np.sum(among & (trials.standings[:, 0] == trials.standings[best, 0])))
+        remark = f" ({tied:,} tie)" * (tied > 1) + ", no better than the start" * trials.stalled(
+            best
+        )
         ax_.scatter(
             across.places[places.x[spot]],
             up.places[places.y[spot]],
-            label=f"best: {trials.score(best):.3g}",
+            label=f"best: {trials.score(best):.{trials.digits}g}{remark}",
             clip_on=False,
             **WINNER,
         )
@@ -130,8 +134,7 @@ def _choose_axes(
 
 
 def _reduce(trials: Trials, among: np.ndarray, x: str, y: str | None) -> _Places:
-    cells = np.flatnonzero(among)
-    cells = cells[np.argsort(trials.badness[cells], kind="stable")]
+    cells = trials.ranked[among[trials.ranked]]
     xs = trials.cells.codes(x, cells)
     ys = trials.cells.codes(y, cells) if y else np.zeros_like(xs)
     first = np.unique(xs * (ys.max() + 1) + ys, return_index=True)[1]
@@ -192,7 +195,7 @@ def _stability_limits(
         limit = theory.max_learning_rate(momenta, curvature, nesterov)
         limit = limit / places if rate.name == EFFECTIVE else limit
         xs, ys = (limit, places) if rate is across else (places, limit)
-        lines.append(
-            (xs, ys, ":" if nesterov else "--", f"{'Nesterov ' * nesterov}stability limit")
-        )
+        name = f"{'Nesterov ' * nesterov}stability limit"
+        name += "" if trials.facts.default_optimizer else " of sgd_momentum"
+        lines.append((xs, ys, ":" if nesterov else "--", name))
     return lines

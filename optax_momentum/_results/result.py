@@ -11,7 +11,8 @@ from optax_momentum._engine.plan import Plan
 from optax_momentum._results import report
 from optax_momentum._results.curves import draw_history
 from optax_momentum._results.dataset import Trials
-from optax_momentum._results.findings import Finding, no_winner
+from optax_momentum._results.failures import no_winner
+from optax_momentum._results.findings import Finding
 from optax_momentum._results.maps import draw_map
 from optax_momentum._results.run import Model, Run
 from optax_momentum._store import files

@@ -8,9 +8,10 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from optax_momentum._results import cautions, report
-from optax_momentum._results.dataset import Trials, count, show
-from optax_momentum._results.findings import ADD_RATES, LOWER_RATES, Finding, statuses
+from optax_momentum._results import cautions, comparisons, edges, report
+from optax_momentum._results.dataset import Trials, count, digits, show
+from optax_momentum._results.failures import LOWER_RATES
+from optax_momentum._results.findings import Finding, statuses
 from optax_momentum._results.maps import WINNER, add_legend, draw_map
 from optax_momentum._results.result import Result
 from optax_momentum._results.run import Run
@@ -59,7 +60,7 @@ class Tuning:
     def findings(self) -> dict[str, Finding]:
         """The report as data, by kind."""
         probes, trials, finalists = (r._trials for r in (self.probes, self.trials, self.finalists))
-        found = [*map(_reworded, self._verdict()), *self._cautions()]
+        found = [_reworded(f, trials) for f in (*self._verdict(), *self._cautions())]
         checked = self.checks.dataset["status"].size if self.checks else 0
         spent = (
             f"Spent {self.steps_spent:,} of {self.budget:,} steps, on "
@@ -100,15 +101,29 @@ class Tuning:
         for kind, finding in self.finalists.findings.items():
             if kind == "runs":
                 yield statuses(self.trials._trials, self.finalists._trials)
-            elif kind not in ("edge", "near_divergence"):
+            elif kind == "momentum":
+                yield from comparisons.momentum(self.finalists._trials, self._open_ends)
+            elif kind not in ("edge", "near_divergence", "no_effect"):
                 yield finding
+
+    def _open_ends(self, finalist: int, _: np.ndarray) -> list[edges.End]:
+        """The ends that a finalist is at, among the trials on its side of γ = 0."""
+        trials, values = self.trials._trials, self.finalists._trials.hyperparams(finalist)
+        side = (trials.cells.momenta() == 0) == (values["momentum"] == 0)
+        for cell in np.flatnonzero(side).tolist():
+            if trials.hyperparams(cell) == values:
+                return edges.open_ends(trials, cell, side)
+        # Its rate was lowered from one that diverged, so only the way down can be open.
+        rate = values["learning_rate"]
+        lowest = rate <= trials.cells.column("learning_rate")[side].min()
+        return [edges.end(trials, "learning_rate", "low", rate)] if lowest else []
 
     def _cautions(self) -> Iterator[Finding]:
         trials, finalists = self.trials._trials, self.finalists._trials
         tried = [trials.hyperparams(cell) for cell in range(trials.cells.size)]
-        if (best := finalists.best()) is not None:
+        if (best := finalists.best()) is not None and not finalists.stalled(best):
             if (winner := finalists.hyperparams(best)) in tried:
-                yield from map(_reworded, cautions.edge(trials, tried.index(winner)))
+                yield from cautions.edge(trials, tried.index(winner))
                 yield from cautions.near_divergence(trials, tried.index(winner))
             else:
                 yield Finding(
@@ -123,15 +138,17 @@ class Tuning:
             yield Finding("few_trials", text, {"trials": len(tried)}, "Raise budget.")
 
 
-def _reworded(finding: Finding) -> Finding:
+def _reworded(finding: Finding, trials: Trials) -> Finding:
     """A sweep's finding, for a user who gave no grid."""
     text, next_step = finding.text, finding.next_step
-    if finding.kind == "winner":
+    if finding.kind in ("winner", "ties", "no_progress"):
         text = text.replace(" cell", " finalist", 1)
-    elif finding.kind == "edge":
+    if finding.kind == "edge":
         text = "The winner is at the edge of the trials."
         next_step = str(next_step).replace("Try", "Use om.sweep to try")
-    elif next_step in (LOWER_RATES, ADD_RATES):
+    elif finding.data.get("edges"):
+        next_step = str(next_step).replace("Add", "Raise budget, or use om.sweep to try", 1)
+    elif next_step in (LOWER_RATES, comparisons.lower_rates(trials)):
         next_step = "Clip the gradient in the optimizer, or check the loss for NaN."
     return dataclasses.replace(finding, text=text, next_step=next_step)
 
@@ -143,11 +160,14 @@ def _listing(kind: str, trials: Trials, title: str) -> Finding:
         trials.cells.column("learning_rate"),
         trials.cells.momenta(),
     )
+    # Enough to tell the best from a middling one. Near ties would need many more.
+    middling = trials.contenders[len(trials.contenders) // 2 :][:1]
+    shown = digits(*map(trials.score, [*trials.contenders[:1], *middling]), least=3)
     lines = [f"{title} (momentum | learning_rate:{metric}):"]
     for momentum in np.unique(momenta).tolist():
         cells = sorted(np.flatnonzero(momenta == momentum).tolist(), key=lambda cell: rates[cell])
         scores = (
-            "diverged" if trials.any_seed("diverged")[c] else f"{trials.score(c):.3g}"
+            "diverged" if trials.any_seed("diverged")[c] else f"{trials.score(c):.{shown}g}"
             for c in cells
         )
         pairs = (f"{rates[c]:.3g}:{score}" for c, score in zip(cells, scores, strict=True))

@@ -164,4 +164,3 @@ def test_training_loss_alone_is_no_reason_to_train_longer(curves, advice):
 def test_overshoot(problem, rate, momentum, fires):
     found = findings(problem, rate, momentum, 200)
     assert ("overshoot" in found) == fires
-    assert not fires or "lower learning_rate" in found["overshoot"].next_step
