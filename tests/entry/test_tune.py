@@ -35,7 +35,8 @@ def test_an_ill_conditioned_quadratic():
 
 def test_the_least_budget_finds_momentum_and_says_that_it_is_little():
     found = om.tune(quadratic(SPECTRUM), steps=300, budget=10).findings
-    assert found["momentum"].data["helped"]
+    assert found["momentum"].data["score"] < found["momentum"].data["baseline_score"]
+    assert found["momentum"].data["helped"] is None  # Plain SGD's best is its highest rate.
     assert found["few_trials"].next_step == "Raise budget."
 
 
