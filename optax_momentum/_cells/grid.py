@@ -18,7 +18,17 @@ from optax_momentum._training.optimizer import Factory, check_transformation
 from optax_momentum._training.problem import whole_number
 
 EFFECTIVE = "effective_learning_rate"
-RESERVED = ("cell", "seed", "step", "loss", "status", "steps_run", "history", "last_score")
+RESERVED = (
+    "cell",
+    "seed",
+    "step",
+    "loss",
+    "status",
+    "steps_run",
+    "history",
+    "last_score",
+    "start_score",
+)
 _ALWAYS_TRACED = ("learning_rate", "momentum", "dampening", EFFECTIVE)
 _ALIASES = {
     **dict.fromkeys(("lr", "eta", "η", "alpha", "step_size"), "learning_rate"),

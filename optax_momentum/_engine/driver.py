@@ -31,7 +31,7 @@ from optax_momentum._engine.table import (
 )
 from optax_momentum._engine.wave import Wave
 from optax_momentum._engine.workers import Submit, workers
-from optax_momentum._search.ranking import badness
+from optax_momentum._search.ranking import standing, winner
 from optax_momentum._store.checkpoint import Checkpoint
 from optax_momentum._store.identity import check_processes_agree
 
@@ -43,6 +43,7 @@ class Outcome(NamedTuple):
     plan: Plan
     hardware: str
     notes: list[str]
+    start_scores: list[float]
 
 
 def drive(
@@ -84,8 +85,10 @@ def _run(
             try:
                 programs = fit(job, devices, wanted, memory, compile_later)
                 with workers(programs.plan.threads) as submit:
-                    _Driver(programs, submit, table, checkpoint, bar).run()
-                return Outcome(table, Plan(**programs.plan._asdict()), str(devices), notes)
+                    driver = _Driver(programs, submit, table, checkpoint, bar)
+                    driver.run()
+                    starts = [] if job.request.solo else driver.start_scores()
+                return Outcome(table, Plan(**programs.plan._asdict()), str(devices), notes, starts)
             except jax.errors.JaxRuntimeError as error:
                 # The table holds only what is finished or parked, so the lost wave just runs again.
                 wanted = _after_failure(error, job, devices, wanted, programs)
@@ -156,6 +159,15 @@ class _Driver:
                 self._prune(target)
         if self.checkpoint and changed:
             self.checkpoint.save(table, self.plan)
+
+    def start_scores(self) -> list[float]:
+        """The metric of each seed's starting point."""
+        scores = []
+        for index, seed in enumerate(self.request.seeds):
+            wave = Wave(self.programs, self.submit, self.data, 0, index)
+            wave.fill(self.job.start(seed), self.job.groups[0].cells[:1])
+            scores.append(float(self._score(wave)[self.request.metric][0]))
+        return scores
 
     def _waves(self, seed: int, target: int) -> Iterator[Wave]:
         """Waves of the runs on `seed` that have yet to reach `target`, the parked ones first."""
@@ -267,15 +279,16 @@ class _Driver:
         rivals = np.sort(np.concatenate([wave.cells[complete], *(s.cells for s in table.kept)]))
         eligible = table.status[rivals] == COMPLETE
         eligible[:, 0] = True
-        ranks = badness(table.scores[request.metric][rivals], eligible, request.mode)
-        if (ranks < np.inf).any() and (best := wave.cells == rivals[ranks.argmin()]).any():
+        scores = {name: values[rivals] for name, values in table.scores.items()}
+        ranks = standing(scores, eligible, request.metric, request.mode)
+        if (best := wave.cells == winner(request.cells, ranks, rivals)).any():
             table.kept = [wave.stack(best)]
 
     def _prune(self, step: int) -> None:
         table, request = self.table, self.request
         assert request.pruning is not None
         running = table.status == RUNNING
-        ranks = badness(table.scores[request.metric], running, request.mode)
+        ranks = standing(table.scores, running, request.metric, request.mode)
         # A cell that has diverged on one seed cannot win, whatever the others do.
         stopped = ~running.all(axis=1)
         momenta = request.cells.momenta()

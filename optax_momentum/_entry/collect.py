@@ -3,6 +3,7 @@
 import dataclasses
 import importlib
 
+import jax
 import numpy as np
 
 from optax_momentum._cells.grid import label
@@ -46,12 +47,24 @@ def final_scores(table: Table) -> dict[str, np.ndarray]:
     return {name: np.where(table.status == COMPLETE, x, np.nan) for name, x in table.scores.items()}
 
 
+def _bad_data(name: str, data: object) -> list[str]:
+    found = []
+    for path, leaf in jax.tree.leaves_with_path(data):
+        if getattr(getattr(leaf, "dtype", None), "kind", "") == "f":
+            values = np.asarray(leaf)
+            for at in np.argwhere(~np.isfinite(values))[:1]:
+                where = f"{name}{jax.tree_util.keystr(path)}"
+                found.append(f"{where} is {values[tuple(at)]} in row {at[0]}")
+    return found
+
+
 def to_result(job: Job, outcome: Outcome, seeded: bool) -> Result:
     request, problem, table = job.request, job.request.problem, outcome.table
     variables = {
         **final_scores(table),
         "status": np.array(STATUSES)[table.status],
         "steps_run": table.steps_run,
+        "start_score": np.tile(outcome.start_scores, (request.cells.size, 1)),
         **({"last_score": table.scores[request.metric]} if request.pruning else {}),
         **({"history": table.curves["loss"]} if table.curves else {}),
         **{f"eval_{name}": curve for name, curve in table.eval_curves.items()},
@@ -73,6 +86,7 @@ def to_result(job: Job, outcome: Outcome, seeded: bool) -> Result:
         device=outcome.hardware,
         versions={name: importlib.import_module(name).__version__ for name in _LIBRARIES},
         notes=outcome.notes,
+        bad_data=_bad_data("data", problem.data) + _bad_data("eval_data", problem.eval_data),
     )
     seeds = request.seeds if seeded else None
     dataset = build_dataset(request.cells, seeds, job.points, variables, facts)
