@@ -15,7 +15,8 @@ lint: $(VENV)/.lint
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
-# For one benchmark: make bench ONLY="sweeps digits_mlp"
+# For some of it: make bench ONLY=quick, or ONLY="sweeps resnet", or ONLY="om resnet" for our side.
+# AGAINST=folder also times the checkout in that folder, and REPEATS=1 times everything once.
 bench: $(VENV)/.bench
 	$(BIN)/python benchmarks/run.py $(ONLY)
 

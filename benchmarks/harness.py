@@ -1,11 +1,17 @@
 """Fresh processes and tables, for all the benchmarks."""
 
 import concurrent.futures
+import contextlib
 import importlib
+import importlib.metadata
 import multiprocessing
 import os
+import platform
+import sys
 import time
-from collections.abc import Callable, Iterable, Sequence
+import traceback
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from multiprocessing.connection import Connection
 from typing import Any, TypeVar
 
 import jax
@@ -36,16 +42,77 @@ def in_turns(*calls: Sequence[Any]) -> list[float]:
     return list(np.median([[fresh(*call) for call in calls] for _ in range(REPEATS)], axis=0))
 
 
-def as_problem(work: Workload) -> om.Problem:
-    return om.Problem(
-        work.loss, work.params, data=work.data, batch_size=work.batch_size, eval_data=work.eval_data
-    )
+@contextlib.contextmanager
+def library_from(folder: str) -> Iterator[None]:
+    """Fresh processes that start in this block import `optax_momentum` from `folder`."""
+    sys.path.insert(0, folder)
+    try:
+        yield
+    finally:
+        sys.path.remove(folder)
 
 
-def timed_sweep(work: Workload, grid: Any = None, **options: Any) -> tuple[float, om.Result]:
+def within(seconds: float, generator: Callable[..., Iterator[T]], *args: Any) -> Iterator[T]:
+    """What `generator` yields in a new process. It raises if that fails, dies or runs too long."""
+    context, deadline = multiprocessing.get_context("spawn"), time.monotonic() + seconds
+    reader, writer = context.Pipe(duplex=False)
+    process = context.Process(target=_send, args=(writer, generator, *args))
+    process.start()
+    writer.close()
+    try:
+        while reader.poll(max(0, deadline - time.monotonic())):
+            try:
+                item = reader.recv()
+            except EOFError:
+                raise ChildProcessError("The process died.") from None
+            if item is None:
+                return
+            if isinstance(item, ChildProcessError):
+                raise item
+            yield item
+        raise TimeoutError(f"Stopped after {seconds:.0f} s.")
+    finally:
+        process.kill()
+        process.join()
+        reader.close()
+
+
+def _send(writer: Connection, generator: Callable[..., Iterator[Any]], *args: Any) -> None:
+    try:
+        _load()
+        for item in generator(*args):
+            writer.send(item)
+        writer.send(None)
+    except Exception as error:
+        traceback.print_exc()
+        writer.send(ChildProcessError(describe(error)))
+
+
+def describe(error: Exception) -> str:
+    """An error in a few words that fit in a table."""
+    kind = "" if isinstance(error, ChildProcessError) else f"{type(error).__name__}: "
+    return " ".join(f"{kind}{error}".replace("|", " ").split())[:100]
+
+
+def timed(function: Callable[..., T], *args: Any) -> tuple[float, T]:
     began = time.perf_counter()
-    result = om.sweep(as_problem(work), grid or work.grid, steps=work.steps, **options)
-    return time.perf_counter() - began, result
+    value = function(*args)
+    return time.perf_counter() - began, value
+
+
+def machine() -> str:
+    """Hardware and versions. This starts JAX's backend, which takes an accelerator's memory."""
+    versions = [f"{x} {importlib.metadata.version(x)}" for x in ("jax", "jaxlib", "optax", "flax")]
+    return ", ".join(
+        [
+            f"{jax.device_count()} × {jax.devices()[0].device_kind}",
+            f"{os.cpu_count()} CPU cores",
+            platform.platform(),
+            f"Python {platform.python_version()}",
+            *versions,
+            f"optax_momentum {om.__version__}",
+        ]
+    )
 
 
 def table(title: str, header: Sequence[str], rows: Iterable[Sequence[Any]]) -> None:

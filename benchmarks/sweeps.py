@@ -1,84 +1,135 @@
-"""`om.sweep` against the four hand-written forms, and what its features cost."""
+"""`optax_momentum` against the fastest hand-written form, and against another checkout of it."""
 
-import dataclasses
 import os
-from collections.abc import Iterable, Iterator
-from typing import Any
+import pathlib
+import statistics
+import sys
+from collections.abc import Iterator
+from typing import Any, NamedTuple
 
 import by_hand
-import numpy as np
-from harness import REPEATS, fresh, in_turns, table, timed_sweep
-from workloads import OTHERS, WORKLOADS
+import flops
+import jax
+import with_om
+from by_hand import Form
+from catalog import CASES, select
+from harness import REPEATS, describe, fresh, library_from, table, timed
 
-EVERY = WORKLOADS | OTHERS
-_PATIENCE = float(os.environ.get("PATIENCE", "20"))
+import optax_momentum as om
 
-
-def ours(name: str, history: int | None = 0) -> float:
-    return timed_sweep(EVERY[name](), history=history)[0]
-
-
-def theirs(name: str, form: str) -> tuple[float, bool]:
-    return by_hand.sweep(EVERY[name](), form, _PATIENCE)
+AGAINST = os.environ.get("AGAINST")  # The folder that holds another checkout's `optax_momentum`.
+_CLOSE = 1.2  # The second form is timed in full if its estimate is within this factor of the first.
 
 
-def _race(name: str) -> list[Any]:
-    own = [fresh(ours, name)]
-    times = {form: [fresh(theirs, name, form)] for form in by_hand.FORMS}
-    # A form that is far behind is not worth its repeats.
-    close = [f for f in times if times[f][0][0] < 1.5 * min(t[0][0] for t in times.values())]
-    for _ in range(REPEATS - 1):
-        own.append(fresh(ours, name))
-        for form in close:
-            times[form].append(fresh(theirs, name, form))
-    seconds = float(np.median(own))
-    medians = {form: float(np.median([t for t, _ in runs])) for form, runs in times.items()}
-    shown = [
-        f"{'~' * any(scaled for _, scaled in times[form])}{median:,.{int(median < 100)}f}"
-        for form, median in medians.items()
-    ]
-    ratios = min(medians.values()) / seconds, medians["vmap + scan"] / seconds
-    return [name, *shown, f"{seconds:.1f}", *ratios]
+class Survey(NamedTuple):
+    estimates: dict[Form, float]
+    flops: float
+    is_sweep: bool
 
 
-def _races(title: str, names: Iterable[str]) -> None:
-    header = ["workload", *by_hand.FORMS, "om.sweep", "× fastest", "× vmap + scan"]
-    table(
-        f"{title}: seconds, with compilation (~ is scaled from a part)", header, map(_race, names)
+def survey(name: str) -> Survey:
+    case, estimates = CASES[name](), {}
+    jax.jit(lambda x: x + 1)(0)  # Or the first form alone would pay for starting the compiler.
+    for form in by_hand.forms(case):
+        jax.clear_caches()
+        estimates[form] = by_hand.estimate(case, form)
+    return Survey(estimates, flops.of_case(case), not case.train)
+
+
+def ours(name: str) -> float:
+    return timed(with_om.scores, CASES[name]())[0]
+
+
+def theirs(name: str, form: Form) -> float:
+    case = CASES[name]()
+    return timed(lambda: by_hand.Sweep(case, form)())[0]
+
+
+def _attempt(name: str, folder: pathlib.Path) -> float | None:
+    """The seconds of the library in `folder`, or `None` if it cannot run this case."""
+    try:
+        with library_from(str(folder)):
+            return fresh(ours, name)
+    except Exception as error:
+        print(f"{name} failed with the library in {folder}: {describe(error)}", file=sys.stderr)
+        return None
+
+
+def _race(
+    name: str, forms: list[Form], folders: list[pathlib.Path], repeats: int
+) -> dict[Any, float]:
+    """The median seconds of each form, and by its index, of each library that can run the case."""
+    times: dict[Any, list[float]] = {}
+    for _ in range(repeats):
+        for index, folder in enumerate(folders):
+            if (seconds := _attempt(name, folder)) is not None:
+                times.setdefault(index, []).append(seconds)
+        for form in forms:
+            times.setdefault(form, []).append(fresh(theirs, name, form))
+    return {contender: statistics.median(each) for contender, each in times.items()}
+
+
+def _folders() -> list[pathlib.Path]:
+    """This library's folder, and then the other checkout's if there is one."""
+    folders = [pathlib.Path(om.__file__).parents[1]]
+    if AGAINST:
+        folders.append(pathlib.Path(AGAINST).resolve())
+        if not (folders[1] / "optax_momentum" / "__init__.py").is_file():
+            sys.exit(f"AGAINST must be a folder that holds optax_momentum, but is {AGAINST}.")
+    return folders
+
+
+def compare(*names: str, repeats: int = REPEATS) -> None:
+    cases, folders, rate = select(names), _folders(), fresh(flops.product_rate)
+    header = ["case", "fastest form", "by hand", "om", "× fastest", "share of rate"]
+    header += ["other checkout", "× other"] * bool(AGAINST) + ["slower forms"]
+
+    def rows() -> Iterator[dict[str, Any]]:
+        ratios = []
+        for name in cases:
+            estimates, work, is_sweep = fresh(survey, name)
+            ranked = sorted(estimates, key=estimates.__getitem__)
+            close = [f for f in ranked[:2] if estimates[f] < _CLOSE * estimates[ranked[0]]]
+            times = _race(name, close, folders, repeats)
+            best, own, other = min(close, key=times.__getitem__), times.get(0), times.get(1)
+            slower = (
+                f"{form} {'~' * (form not in times)}{times.get(form, estimates[form]):,.1f}"
+                for form in ranked
+                if form != best
+            )
+            ratios += [times[best] / own] if own and is_sweep else []
+            yield {
+                "case": name,
+                "fastest form": best,
+                "by hand": times[best],
+                "om": own or "failed",
+                "× fastest": own and times[best] / own,
+                "share of rate": own and work and f"{work / own / rate:.1%}",
+                "other checkout": other or "failed",
+                "× other": own and other and other / own,
+                "slower forms": "; ".join(slower),
+            }
+        if ratios:
+            mean = statistics.geometric_mean(ratios)
+            yield {"case": f"geometric mean of {len(ratios)} sweeps", "× fastest": mean}
+
+    title = (
+        "Seconds, with compilation (~ is scaled from a part). "
+        f"One large matrix product runs at {rate / 1e9:.0f} GFLOP/s"
     )
+    table(title, header, ([row.get(column) or "" for column in header] for row in rows()))
 
 
-def main_workloads(*names: str) -> None:
-    _races("Sweeps", names or WORKLOADS)
+def quick() -> None:
+    compare("quick", repeats=1)
 
 
-def other_workloads(*names: str) -> None:
-    _races("Other models", names or OTHERS)
+def alone(*names: str) -> None:
+    """Only the library's side, and in this process, where a profiler can see it."""
 
+    def row(name: str) -> list[Any]:
+        case = CASES[name]()
+        return [name, *(timed(with_om.scores, case)[0] for _ in range(2))]
 
-def toy() -> float:
-    work = dataclasses.replace(WORKLOADS["rosenbrock"](), side=3, steps=1000)
-    return timed_sweep(work)[0]
-
-
-def digits_with_divergence(share: float) -> float:
-    work = WORKLOADS["digits_mlp"]()
-    doomed = round(share * work.side)
-    rates = [*np.geomspace(1e-3, 0.1, work.side - doomed), *np.geomspace(1e15, 1e20, doomed)]
-    seconds, result = timed_sweep(work, work.grid | {"learning_rate": rates})
-    diverged = result.findings["runs"].data["diverged"]
-    if diverged != doomed * work.side:
-        raise RuntimeError(f"{diverged} runs diverged, not {doomed * work.side}.")
-    return seconds
-
-
-def features() -> None:
-    def rows() -> Iterator[list[Any]]:
-        for name in ("digits_mlp", "fashion_mlp", "fashion_cnn"):
-            base, seconds = in_turns((ours, name, 0), (ours, name, None))
-            yield [f"{name}: default history, against none", seconds, base, seconds / base]
-        base, seconds = in_turns((digits_with_divergence, 0), (digits_with_divergence, 0.5))
-        yield ["digits_mlp: half diverge early, against none", seconds, base, seconds / base]
-        yield ["a 3 × 3 grid on a toy loss", *in_turns((toy,)), "", ""]
-
-    table("Features", ["case", "seconds", "against", "ratio"], rows())
+    jax.devices()
+    table("Seconds of om alone", ["case", "first call", "second call"], map(row, select(names)))

@@ -12,7 +12,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
-from sklearn.datasets import load_digits
 
 Data = tuple[np.ndarray, np.ndarray]
 
@@ -42,6 +41,8 @@ class Workload:
 
 
 def digits() -> Data:
+    from sklearn.datasets import load_digits  # The accelerator's benchmark runs without it.
+
     x, y = load_digits(return_X_y=True)
     return (x / 16).astype(np.float32), y.astype(np.int32)
 
