@@ -3,11 +3,12 @@
 from optax_momentum import theory
 from optax_momentum._cells.grid import momentum_range
 from optax_momentum._engine.plan import Plan
+from optax_momentum._entry.paths import plot_paths
 from optax_momentum._entry.sweep import sweep
 from optax_momentum._entry.train import train
 from optax_momentum._entry.tune import tune
+from optax_momentum._entry.watch import Interrupted
 from optax_momentum._results.concat import concat
-from optax_momentum._results.curves import plot_paths
 from optax_momentum._results.findings import Finding
 from optax_momentum._results.result import Result, load
 from optax_momentum._results.run import Run
@@ -16,16 +17,19 @@ from optax_momentum._rule import MomentumState, sgd_momentum
 from optax_momentum._search.pruning import Pruning
 from optax_momentum._training.curvature import curvature
 from optax_momentum._training.problem import Problem
+from optax_momentum._training.training import Training
 from optax_momentum._version import __version__
 
 __all__ = [
     "Finding",
+    "Interrupted",
     "MomentumState",
     "Plan",
     "Problem",
     "Pruning",
     "Result",
     "Run",
+    "Training",
     "Tuning",
     "__version__",
     "concat",

@@ -25,6 +25,16 @@ class MomentumState(NamedTuple):
     velocity: optax.Updates
 
 
+class _Unscaled(MomentumState):
+    """The state under the `"pytorch"` convention, whose velocity lacks the factor η. It has a class
+    of its own so that a run cannot be carried on under the other convention by mistake."""
+
+    __slots__ = ()
+
+
+_Unscaled.__name__ = MomentumState.__name__  # Optax's tree utilities find a state by this name.
+
+
 def sgd_momentum(
     learning_rate: optax.ScalarOrSchedule,
     momentum: optax.ScalarOrSchedule | None = 0.9,
@@ -93,7 +103,8 @@ def sgd_momentum(
             dtype = accumulator_dtype or working_dtype(jnp.result_type(param))
             return jnp.zeros_like(param, dtype=dtype)
 
-        return MomentumState(jnp.zeros([], jnp.int32), jax.tree.map(at_rest, params))
+        kind = MomentumState if convention == "classical" else _Unscaled
+        return kind(jnp.zeros([], jnp.int32), jax.tree.map(at_rest, params))
 
     def update(
         updates: optax.Updates,
@@ -133,7 +144,7 @@ def sgd_momentum(
                 gradients, tree.flatten_up_to(state.velocity), strict=True
             )
         ]
-        return tree.unflatten(move for move, _ in pairs), MomentumState(
+        return tree.unflatten(move for move, _ in pairs), type(state)(
             optax.safe_increment(state.count), tree.unflatten(v for _, v in pairs)
         )
 

@@ -1,39 +1,23 @@
-"""The cells of a grid, read from what users write and grouped by the program that they need."""
+"""The cells of a grid: a product of axes, or a list."""
 
 import collections
 import dataclasses
-import difflib
 import inspect
 import math
 import re
-from collections.abc import Hashable, Iterable, Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from optax_momentum._checks import whole_number
+from optax_momentum._programs.arrays import digest
 from optax_momentum._rule import sgd_momentum
-from optax_momentum._training.optimizer import Factory, check_transformation
-from optax_momentum._training.problem import whole_number
 
 EFFECTIVE = "effective_learning_rate"
-RESERVED = (
-    "cell",
-    "seed",
-    "step",
-    "loss",
-    "status",
-    "steps_run",
-    "history",
-    "last_score",
-    "start_score",
-)
-_ALWAYS_TRACED = ("learning_rate", "momentum", "dampening", EFFECTIVE)
-_ALIASES = {
-    **dict.fromkeys(("lr", "eta", "η", "alpha", "step_size"), "learning_rate"),
-    **dict.fromkeys(("gamma", "γ", "beta", "mu"), "momentum"),
-}
+_NUMBER = re.compile(r"\s*[-+]?(\d+\.?\d*|\.\d+)(e[-+]?\d+)?\s*", re.IGNORECASE)
 
 
 def momentum_range(low: float, high: float, n: int) -> np.ndarray:
@@ -55,14 +39,6 @@ def momentum_range(low: float, high: float, n: int) -> np.ndarray:
     return values
 
 
-class Group(NamedTuple):
-    """The cells that share their static values, and so one compiled program."""
-
-    cells: np.ndarray
-    static: dict[str, Any]
-    traced: tuple[str, ...]
-
-
 @dataclasses.dataclass(frozen=True, eq=False)
 class Cells:
     """A product of axes, numbered in row-major order, or a list of cells.
@@ -80,11 +56,11 @@ class Cells:
         axes, listed = {}, {}
         for name, column in columns.items():
             values = [plain(value) for value in column]
-            first = {_identity(value): row for row, value in reversed(list(enumerate(values)))}
+            first = {identity(value): row for row, value in reversed(list(enumerate(values)))}
             rows = sorted(first.values())
-            code = {_identity(values[row]): index for index, row in enumerate(rows)}
-            axes[name] = _as_axis(name, [column[row] for row in rows])
-            listed[name] = np.array([code[_identity(value)] for value in values])
+            code = {identity(values[row]): index for index, row in enumerate(rows)}
+            axes[name] = as_axis(name, [column[row] for row in rows])
+            listed[name] = np.array([code[identity(value)] for value in values])
         return cls(axes, listed)
 
     @property
@@ -130,55 +106,13 @@ class Cells:
     def arguments(self, cell: int, default_optimizer: bool) -> dict[str, Any]:
         return {n: plain(self.argument(n, cell)) for n in self.argument_names(default_optimizer)}
 
-    def groups(self, default_optimizer: bool) -> list[Group]:
-        names = dict(zip(self.argument_names(default_optimizer), self.axes.values(), strict=True))
-        static = [
-            name
-            for name, axis in names.items()
-            if not (axis.dtype.kind == "f" or (name in _ALWAYS_TRACED and is_numeric(axis)))
-        ]
-        label = np.zeros(self.size, np.int64)
-        for name in static:
-            label = label * len(self.axes[name]) + self.codes(name)
-        order = np.argsort(label, kind="stable")
-        groups = []
-        for cells in np.split(order, np.flatnonzero(np.diff(label[order])) + 1):
-            values = {name: plain(self.column(name, cells[0])) for name in static}
-            if "dampening" in names and not self.column("dampening", cells).any():
-                values.setdefault("dampening", 0)  # Only a plain 0 suits every convention.
-            groups.append(Group(cells, values, tuple(n for n in names if n not in values)))
-        return groups
-
-
-def read_grid(grid: Any, optimizer: Factory) -> Cells:
-    """The cells of `grid`, with every name and value checked against `optimizer`."""
-    if not callable(optimizer):
-        raise TypeError(
-            "optimizer must be a function from a cell's values to an Optax transformation, such "
-            f"as om.sgd_momentum itself, but is a {type(optimizer).__name__}."
-        )
-    default = optimizer is sgd_momentum
-    if isinstance(grid, Mapping):
-        _check_names(list(grid), optimizer)
-        cells = Cells({name: _read_axis(name, values) for name, values in grid.items()})
-    else:
-        cells = _read_list(grid, optimizer)
-    if default and EFFECTIVE in cells.axes:
-        if not is_numeric(cells.axes[EFFECTIVE]) or not is_numeric(
-            cells.axes.get("momentum", np.zeros(1))
-        ):
-            raise TypeError(f"The axes {EFFECTIVE!r} and 'momentum' must hold numbers.")
-        if np.any(cells.axes.get("momentum", 0) == 1):
-            raise ValueError(f"{EFFECTIVE} is η/(1 − γ), so momentum must be below 1.")
-    # Once they are traced, the optimizer cannot check values. So it sees each one now.
-    for cell in _one_cell_for_each_value(cells):
-        try:
-            tx = optimizer(**cells.arguments(cell, default))
-        except (TypeError, ValueError) as error:
-            kind = TypeError if isinstance(error, TypeError) else ValueError
-            raise kind(f"The grid's cell {cells.values(cell)} was refused: {error}") from error
-        check_transformation("What optimizer returns", tx)
-    return cells
+    def classes(self, names: Sequence[str], cells: np.ndarray) -> list[np.ndarray]:
+        """`cells`, split into those that agree on these axes."""
+        if not names:
+            return [cells]
+        codes = np.stack([self.codes(name, cells) for name in names])
+        order = np.lexsort(codes[::-1])
+        return np.split(cells[order], np.flatnonzero(np.diff(codes[:, order]).any(axis=0)) + 1)
 
 
 def plain(value: Any) -> Any:
@@ -199,28 +133,35 @@ def label(value: Any) -> Any:
 
 def labels(values: np.ndarray) -> list[Any]:
     """A `label` for each value, numbered where different values have one name, as schedules do."""
-    names = {_identity(value): label(value) for value in values.tolist()}
-    uses = collections.Counter(map(_identity, names.values()))
+    names = {identity(value): label(value) for value in values.tolist()}
+    uses = collections.Counter(map(identity, names.values()))
     for number, (key, name) in enumerate(names.items()):
-        names[key] = f"{name}#{number}" if uses[_identity(name)] > 1 else name
-    return [names[_identity(value)] for value in values.tolist()]
+        names[key] = f"{name}#{number}" if uses[identity(name)] > 1 else name
+    return [names[identity(value)] for value in values.tolist()]
 
 
 def is_numeric(axis: np.ndarray) -> bool:
     return axis.dtype.kind in "fiu"
 
 
-def default_of(name: str, optimizer: Factory = sgd_momentum) -> Any:
+def default_of(name: str, optimizer: Callable[..., Any] = sgd_momentum) -> Any:
     """The optimizer's default for an argument, or `inspect.Parameter.empty`."""
     parameter = inspect.signature(optimizer).parameters.get(name)
     return inspect.Parameter.empty if parameter is None else parameter.default
 
 
-def _identity(value: Any) -> Hashable:
-    return (isinstance(value, bool), value if isinstance(value, Hashable) else repr(value))
+def identity(value: Any) -> Hashable:
+    """Equal for two values of an axis only if they are the same value."""
+    if isinstance(value, np.ndarray | jax.Array):
+        return digest(value) if value.ndim else identity(plain(value))
+    if isinstance(value, list | tuple):
+        return type(value), *map(identity, value)
+    if isinstance(value, dict):
+        return dict, frozenset((key, identity(item)) for key, item in value.items())
+    return isinstance(value, bool), value if isinstance(value, Hashable) else repr(value)
 
 
-def _as_axis(name: str, given: Sequence[Any]) -> np.ndarray:
+def as_axis(name: str, given: Sequence[Any]) -> np.ndarray:
     """An array of the narrowest of the kinds bool, integer, float, string and object."""
     if name in ("momentum", "dampening"):
         given = [0 if value is None else value for value in given]
@@ -228,97 +169,16 @@ def _as_axis(name: str, given: Sequence[Any]) -> np.ndarray:
     if any(isinstance(value, float) and math.isnan(value) for value in values):
         raise ValueError(f"The axis {name!r} holds NaN. Remove it.")
     kinds = {type(value) for value in values}
+    if str in kinds and kinds & {int, float}:
+        for value in values:
+            if isinstance(value, str) and _NUMBER.fullmatch(value):
+                raise TypeError(
+                    f"The axis {name!r} holds the string {value!r} among numbers, as YAML gives "
+                    f"for a number with no dot. Write it as {float(value)!r}, or convert it."
+                )
     if kinds <= {int, float} or kinds in ({bool}, {str}):
         dtypes = {getattr(value, "dtype", None) for value in given}
         dtype = dtypes.pop() if len(dtypes) == 1 else None
         half = dtype is not None and jnp.issubdtype(dtype, jnp.floating) and dtype.itemsize < 4
         return np.array(values, np.float32 if half else None if kinds == {str} else dtype)
     return np.fromiter(values, object, len(values))
-
-
-def _read_axis(name: str, values: Any) -> np.ndarray:
-    if hasattr(values, "__array__") and not isinstance(values, type):
-        values = np.asarray(values)
-        if values.ndim > 1:
-            raise ValueError(
-                f"The axis {name!r} must be one-dimensional, but has shape {values.shape}. "
-                "Give each value once: sweep forms the product itself."
-            )
-        values = values.reshape(-1)
-    elif isinstance(values, set | frozenset):
-        values = sorted(values)
-    elif isinstance(values, str | Mapping) or not isinstance(values, Iterable):
-        values = [values]
-    axis = _as_axis(name, list(values))
-    if not axis.size:
-        raise ValueError(f"The axis {name!r} is empty. Give it at least one value.")
-    seen = set()
-    for value in map(plain, axis):
-        if _identity(value) in seen:
-            raise ValueError(f"The axis {name!r} repeats the value {value!r}. Give each once.")
-        seen.add(_identity(value))
-    return axis
-
-
-def _read_list(grid: Any, optimizer: Factory) -> Cells:
-    rows = list(grid) if isinstance(grid, Iterable) else [grid]
-    if not all(isinstance(row, Mapping) for row in rows):
-        raise TypeError(
-            "grid must be a dict of axes, such as {'learning_rate': [0.01, 0.1]}, or a list of "
-            "dicts, one a cell."
-        )
-    names = list(dict.fromkeys(name for row in rows for name in row))
-    _check_names(names, optimizer)
-    columns = {}
-    for name in names:
-        default = default_of(name, optimizer)
-        columns[name] = [row.get(name, default) for row in rows]
-        for index, value in enumerate(columns[name]):
-            if value is inspect.Parameter.empty:
-                raise ValueError(f"grid[{index}] has no {name!r}, as other cells do. Add it.")
-    cells = Cells.from_columns(columns)
-    first: dict[tuple[int, ...], int] = {}
-    for index, codes in enumerate(zip(*map(cells.codes, names), strict=True)):
-        if first.setdefault(codes, index) != index:
-            raise ValueError(f"grid[{index}] repeats grid[{first[codes]}]. Give each cell once.")
-    return cells
-
-
-def _check_names(names: list[Any], optimizer: Factory) -> None:
-    if not names:
-        raise ValueError("grid is empty. Give it an axis, such as {'learning_rate': [0.01, 0.1]}.")
-    signature = inspect.signature(optimizer)
-    known = [p.name for p in signature.parameters.values() if p.kind is not p.VAR_POSITIONAL]
-    takes_any = any(p.kind is p.VAR_KEYWORD for p in signature.parameters.values())
-    if optimizer is sgd_momentum and EFFECTIVE in names:
-        if "learning_rate" in names:
-            raise ValueError(f"Give one of the axes 'learning_rate' and {EFFECTIVE!r}, not both.")
-        names = ["learning_rate" if name == EFFECTIVE else name for name in names]
-    for name in names:
-        if not isinstance(name, str) or not name:
-            raise TypeError(f"An axis name must be a string that is not empty, but is {name!r}.")
-        if name in RESERVED:
-            fix = "Pass seeds= to sweep instead." if name == "seed" else "Rename it."
-            raise ValueError(f"The axis name {name!r} is reserved for the result. {fix}")
-        if name not in known and not takes_any:
-            close = difflib.get_close_matches(_ALIASES.get(name, name), known, 1)
-            raise ValueError(
-                f"The axis {name!r} is not an argument of the optimizer, which takes "
-                f"{', '.join(known)}. "
-                + (f"Did you mean {close[0]!r}?" if close else "Pass an optimizer= that takes it.")
-            )
-    try:
-        signature.bind(**dict.fromkeys(names))
-    except TypeError as error:
-        raise ValueError(f"grid does not suit the optimizer: {error}. Add that axis.") from None
-
-
-def _one_cell_for_each_value(cells: Cells) -> list[int]:
-    chosen: set[int] = set()
-    for position, name in enumerate(cells.axes):
-        if cells.listed is None:
-            stride = math.prod(cells.shape[position + 1 :])
-            chosen.update(range(0, stride * cells.shape[position], stride))
-        else:
-            chosen.update(np.unique(cells.codes(name), return_index=True)[1].tolist())
-    return sorted(chosen)

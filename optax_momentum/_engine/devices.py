@@ -10,11 +10,9 @@ from typing import Any
 import jax
 import joblib
 import numpy as np
-from jax.experimental import multihost_utils
 from jax.sharding import Mesh, NamedSharding, PartitionSpec, SingleDeviceSharding
 
-from optax_momentum._training.leaves import Arrays, is_key
-from optax_momentum._training.problem import PyTree
+from optax_momentum._programs.arrays import PyTree, address, digest, is_key
 
 _ROWS, _WHOLE = PartitionSpec("cells"), PartitionSpec()
 
@@ -23,11 +21,16 @@ class Devices:
     """The devices of one call, in one process or several.
 
     Where they span processes, every process must make the same calls in the same order.
+
+    Attributes:
+        chunked: Whether to treat them as accelerators, to and from which every transfer is
+            explicit, and which are given work without being waited for.
     """
 
-    def __init__(self, devices: Any = None) -> None:
+    def __init__(self, devices: Any = None, chunked: bool | None = None) -> None:
         self.all = _choose(devices)
         self.count, self.platform = len(self.all), self.all[0].platform
+        self.chunked = self.platform != "cpu" if chunked is None else chunked
         self.local = [d for d in self.all if d.process_index == jax.process_index()]
         self.per_process = max(collections.Counter(d.process_index for d in self.all).values())
         self.distributed = len(self.local) < self.count
@@ -36,13 +39,13 @@ class Devices:
                 "devices must be this process's alone, or include some of every process."
             )
         self.leader = not self.distributed or jax.process_index() == 0
-        self.cores = int(self.agree(joblib.cpu_count()))
-        self._host_only = self.count == 1 and self.platform == "cpu"
+        self._host_only = self.count == 1 and self.platform == "cpu" and not self.chunked
         self._mesh = Mesh(np.array(self.all), ("cells",))
         self.rows, self.whole = (
             NamedSharding(self._mesh, spec) if self.count > 1 else SingleDeviceSharding(self.all[0])
             for spec in (_ROWS, _WHOLE)
         )
+        self.cores = self.agree(_count_cores())
         self._constants: dict[Any, tuple[Any, jax.Array]] = {}
 
     def __str__(self) -> str:
@@ -51,15 +54,15 @@ class Devices:
 
     def free_bytes(self) -> int:
         """The memory that is free on every accelerator. Some allocators do not say."""
-        stats = [device.memory_stats() for device in self.local]
-        free = min(s["bytes_limit"] - s["bytes_in_use"] if s else 2**50 for s in stats)
+        stats = [device.memory_stats() or {} for device in self.local]
+        free = min(s.get("bytes_limit", 2**50) - s.get("bytes_in_use", 0) for s in stats)
         return int(self.agree(free >> 20)) << 20
 
     def agree(self, value: int) -> int:
         """The least `value` of any process, so that all decide alike."""
         if not self.distributed:
             return value
-        return int(multihost_utils.process_allgather(np.int32(value)).min())
+        return int(self.fetch(self.spread(np.full(self.count, value, np.int32))).min())
 
     def alike(self, text: str) -> bool:
         """Whether every process has the same `text`."""
@@ -80,38 +83,47 @@ class Devices:
     def spread(self, tree: PyTree) -> PyTree:
         """Readies each leaf's rows to be split among the devices by a compiled program."""
         # On one CPU, a program takes NumPy arrays in far less time than `device_put` does.
-        return tree if self._host_only else self._put(tree, self.rows)
+        return tree if self._host_only else self.put(tree)
+
+    def put(self, tree: PyTree) -> PyTree:
+        """Like `spread`, for what many calls will read."""
+        return self._put(tree, self.rows)
 
     def share(self, tree: PyTree) -> PyTree:
         """Copies each leaf to every device."""
         return self._put(tree, self.whole)
 
-    def share_once(self, arrays: Arrays) -> Arrays:
-        """Like `share`, but programs that close over the same array get the same copy."""
-        shared = []
-        for array in arrays:
-            host = None if isinstance(array, jax.Array) else np.asarray(array)
-            key = id(array) if host is None else str(host.__array_interface__)
+    def share_once(self, tree: PyTree) -> PyTree:
+        """Like `share`, but an array that several programs read is copied only once."""
+
+        def copy(array: Any) -> jax.Array:
+            key = address(array) if np.ndim(array) else (array.dtype, digest(array))
             if key not in self._constants:
                 self._constants[key] = (array, self.share(array))  # Held, so that its key is too.
-            shared.append(self._constants[key][1])
-        return shared
+            return self._constants[key][1]
 
-    def fetch(self, arrays: Arrays, rows: np.ndarray) -> Arrays:
-        """Copies of some rows of each array, on the host of every process."""
-        if self._host_only:
-            return [np.asarray(x).take(rows, axis=0) for x in arrays]
-        # Rounded up to a power of two, so that few lengths are compiled.
-        padded = np.resize(rows, 1 << max(0, len(rows) - 1).bit_length()).astype(np.int32)
-        taken = jax.device_get(_taker(self.whole)(arrays, self.share(padded)))
-        return [x[: len(rows)] for x in taken]
+        return jax.tree.map(copy, tree)
 
-    def on_each(self, function: Callable[[PyTree, PyTree], PyTree]) -> Callable[..., PyTree]:
-        """Runs `function(rows, whole)` on each device's own rows, with no communication."""
+    def fetch(self, tree: PyTree) -> PyTree:
+        """Arrays that are spread, on the host of every process. Every wait for a device is here."""
+        if self.distributed:
+            return jax.tree.map(lambda x: jax.device_get(_gatherer(self.whole)(x, None)), tree)
+        return jax.tree.map(np.asarray, tree) if self._host_only else jax.device_get(tree)
+
+    def fetch_rows(self, tree: PyTree, rows: np.ndarray) -> PyTree:
+        """Copies of some rows of each array. A device needs room for one row at the most."""
+        if len(rows) == 1 and not self._host_only and len(jax.tree.leaves(tree)[0]) > 1:
+            return jax.device_get(_gatherer(self.whole)(tree, self.share(rows.astype(np.int32))))
+        return jax.tree.map(lambda x: x[rows], self.fetch(tree))
+
+    def on_each(self, function: Callable[..., PyTree], own: int, whole: int) -> Callable[..., Any]:
+        """Runs `function` on each device's rows of its first `own` arguments, and on all of the
+        `whole` that follow, with no communication."""
         if self.count == 1:
             return function
+        specs = (_ROWS,) * own + (_WHOLE,) * whole
         return jax.shard_map(
-            function, mesh=self._mesh, in_specs=(_ROWS, _WHOLE), out_specs=_ROWS, check_vma=False
+            function, mesh=self._mesh, in_specs=specs, out_specs=_ROWS, check_vma=False
         )
 
     def _put(self, tree: PyTree, sharding: jax.sharding.Sharding) -> PyTree:
@@ -128,9 +140,24 @@ class Devices:
         return jax.tree.map(put, tree)
 
 
+@contextlib.contextmanager
+def without_mesh() -> Iterator[None]:
+    """Sets aside the caller's `jax.set_mesh`, since cells have a mesh of their own."""
+    with contextlib.ExitStack() as stack:
+        if not jax.sharding.get_abstract_mesh().empty:
+            stack.enter_context(jax.set_mesh(Mesh(np.empty((), object), ())))
+        yield
+
+
+_count_cores = functools.cache(joblib.cpu_count)
+
+
 @functools.cache
-def _taker(sharding: jax.sharding.Sharding) -> Callable[[Arrays, Any], Arrays]:
-    return jax.jit(lambda arrays, rows: [x[rows] for x in arrays], out_shardings=sharding)
+def _gatherer(sharding: jax.sharding.Sharding) -> Callable[[PyTree, Any], PyTree]:
+    def gather(tree: PyTree, rows: Any) -> PyTree:
+        return tree if rows is None else jax.tree.map(lambda x: x[rows], tree)
+
+    return jax.jit(gather, out_shardings=sharding)
 
 
 def _choose(devices: Any) -> list[Any]:

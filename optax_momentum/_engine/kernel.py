@@ -1,4 +1,8 @@
-"""The pure functions that start, advance and score one tile of runs."""
+"""The pure functions that begin, advance and score one tile of runs.
+
+A tile's rows form *lanes*, and the runs of a lane are cells on one seed. They share its batches and
+keys, which are computed once for them all.
+"""
 
 import functools
 from collections.abc import Callable
@@ -7,200 +11,185 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from optax_momentum._engine.job import Job
-from optax_momentum._programs.program import Traced
+from optax_momentum._cells.families import Own
+from optax_momentum._programs import rewrites
+from optax_momentum._programs.arrays import Array, Arrays, PyTree
+from optax_momentum._programs.program import Program
 from optax_momentum._programs.rewrites import scalars
 from optax_momentum._training.batches import pick
-from optax_momentum._training.leaves import Arrays, shapes
-from optax_momentum._training.objective import Point
-from optax_momentum._training.optimizer import Optimizer
-from optax_momentum._training.problem import PyTree
+from optax_momentum._training.routine import SCORING, TRAINING, key_for
 
-# The loss is checked at every step. Parameters that are not finite stay so, and nearly always show
-# in the loss. Reading them all costs a network up to a tenth of a step, so a sweep of one does it
-# only this often.
+# A leaf that is not finite nearly always stays so. Reading them all costs a network up to a tenth
+# of a step, so it is done only this often, or once a chunk.
 CHECK_PERIOD = 32
 
+FOR_ALL, FOR_A_LANE, FOR_A_RUN = range(3)
+"""How widely a value is shared within a tile."""
 
-class Tile(NamedTuple):
-    """Runs at one step, as rows.
 
-    `age` counts a run's steps, and the run is alive while that equals the tile's step. A run that
-    is found dead right after its last step holds `~age`; padding holds −1.
+class Rows(NamedTuple):
+    """Runs at one step.
+
+    Attributes:
+        ended: The step at which each was found to have diverged, or 0. A run that has ended
+            computes on, in its own row, until it is packed away.
+        sums: What each averaged curve has gathered towards its next point.
     """
 
-    hyper: Arrays
-    age: Any
-    params: Arrays
+    ended: Array
     state: Arrays
-    opt_state: Arrays
-    last_grads: Arrays
-    recent: dict[str, Any]  # What each curve has gathered towards its next point.
-    curves: dict[str, Any]
+    sums: dict[str, Array]
 
 
-class Shared(NamedTuple):
-    """What all the runs of a wave read and never change."""
+class Local(NamedTuple):
+    """What a device reads for its own tile: `own` for each row, and the rest for each lane."""
 
-    gradient_consts: Arrays
-    update_consts: Arrays
-    fixed: Arrays
-    data: PyTree
-    seed: Any
-    points: Any  # The step before the first, then each curve's points.
+    own: Own
+    seeds: Array
+    given: PyTree = None  # The origin, or a block's rows.
 
 
 class Span(NamedTuple):
-    """The steps of one call. They are arguments, so that one program serves all segments."""
+    """The steps of one call. They are arguments, so that one program serves all segments.
 
-    block_start: Any
-    start: Any
-    stop: Any
-    slot: Any  # The first point at or after `start`.
-    last_step: Any
-
-
-def row_shapes(job: Job, optimizer: Optimizer) -> Tile:
-    """The shapes of one row."""
-    point = job.objective.point
-    return Tile(
-        hyper=shapes(optimizer.init.inputs[0]),
-        age=jax.ShapeDtypeStruct((), jnp.int32),
-        params=point.params,
-        state=point.state,
-        opt_state=shapes(optimizer.init.outputs),
-        last_grads=point.params if job.request.zigzag else [],
-        recent=job.observed,
-        curves=shapes(job.observed, (job.capacity,)),
-    )
-
-
-def start(job: Job, optimizer: Optimizer, rows: PyTree, whole: PyTree) -> Tile:
-    consts, point, opt_state = whole
-
-    def one(hyper: Arrays, age: jax.Array) -> Tile:
-        blank = jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), row_shapes(job, optimizer))
-        return blank._replace(
-            hyper=hyper,
-            age=age,
-            params=point.params,
-            state=point.state,
-            opt_state=optimizer.init(consts, hyper, point.params)
-            if opt_state is None
-            else opt_state,
-        )
-
-    return jax.vmap(one)(*rows)
-
-
-def varying(job: Job, gradient: Traced, optimizer: Optimizer) -> Tile:
-    """Which leaves can differ between cells.
-
-    The others, such as step counts and dropout keys, are computed once for a whole tile.
+    Attributes:
+        bounds: The first step, the step to stop at, the block's first, and the run's last.
+        slots: For each step and one more, which of the call's points it counts towards.
+        windows: For each step, how many count towards that point.
     """
-    flags = _fill(row_shapes(job, optimizer)._replace(curves={}), True)
-    opt_state = optimizer.init.spread(flags.hyper, _fill(flags.params, False))[1]
-    flags = flags._replace(state=_fill(flags.state, False), opt_state=opt_state)
-    while True:
-        state = gradient.spread(*gradient_flags(gradient, flags.state))[1][2]
-        opt_state = optimizer.update.spread(*update_flags(flags))[1][1]
-        grown = jax.tree.map(max, flags, flags._replace(state=state, opt_state=opt_state))
-        if grown == flags:
-            return flags
-        flags = grown
+
+    bounds: Array
+    slots: Array
+    windows: Array
 
 
-def gradient_flags(gradient: Traced, state: list[bool]) -> tuple[PyTree, ...]:
-    point, *rest = _fill(gradient.inputs, False)
-    return Point(_fill(point.params, True), state, point.fixed), *rest
+class Report(NamedTuple):
+    """What a call tells the host. `curves` has a column for each point that it passed."""
+
+    ended: Array
+    curves: dict[str, Array]
 
 
-def update_flags(flags: Tile) -> tuple[PyTree, ...]:
-    return flags.hyper, flags.params, flags.opt_state, flags.params, True
+class Form(NamedTuple):
+    """All that shapes the compiled loop, but for the step itself.
+
+    Attributes:
+        sharing, watched: For each leaf of the state, how widely it is shared, and whether it
+            shows divergence.
+        points: The most that one call can pass.
+        rewritten: Whether to rewrite a tile's step for the CPU.
+    """
+
+    lanes: int
+    cells: int
+    loop: str
+    chunk: int
+    scalars: bool
+    rewritten: bool
+    sharing: tuple[int, ...]
+    watched: tuple[bool, ...]
+    points: int
+
+
+def sharing(begin: Program, step: Program, batched: bool, least: Any = None) -> tuple[int, ...]:
+    """How widely each leaf of the state is shared. Step counts and keys need no copy for each run."""
+
+    def settle(by_seed: bool, level: int) -> list[bool]:
+        flags = begin.spread(False, True, True, by_seed)
+        flags = [
+            f or known >= level for f, known in zip(flags, least or [0] * len(flags), strict=True)
+        ]
+        while True:
+            after = step.spread(False, True, True, flags, by_seed and batched, by_seed)[0]
+            if (grown := list(map(max, flags, after))) == flags:
+                return flags
+            flags = grown
+
+    return tuple(map(sum, zip(settle(True, FOR_A_LANE), settle(False, FOR_A_RUN), strict=True)))
+
+
+def begin(program: Program, cells: int, sums: PyTree, local: Local, shared: Arrays) -> Rows:
+    def one(own: Own, origin: Arrays, _: Array) -> Arrays:
+        return list(program(shared, *own, origin))
+
+    width = len(local.seeds) * cells
+    origins = jax.tree.map(lambda x: jnp.repeat(x, cells, 0), local.given)
+    ended = jnp.zeros(width, jnp.int32)
+    state = jax.vmap(one)(local.own, origins, ended)
+    return Rows(ended, state, jax.tree.map(lambda x: jnp.zeros(width, x.dtype), sums))
 
 
 def advance(
-    job: Job,
-    gradient: Traced,
-    optimizer: Optimizer,
-    scan: bool,
-    as_scalars: bool,
-    tile: Tile,
-    whole: PyTree,
-) -> Tile:
-    """Takes the steps of a span, or without `scan` just the first of them."""
-    shared, rows, span = whole[0], whole[1], Span(*whole[2])
-    width, always_check = len(tile.age), as_scalars or job.request.solo
-    flags = jax.tree.map(lambda flag: flag and width > 1, varying(job, gradient, optimizer))
-    axes = jax.tree.map(lambda flag: 0 if flag else None, flags)
-    call = scalars.call if as_scalars else Traced.__call__
-    differentiate = functools.partial(call, gradient, shared.gradient_consts)
-    update = functools.partial(call, optimizer.update, shared.update_consts)
+    step: Program, form: Form, rows: Rows, local: Local, shared: Arrays, data: PyTree, span: Span
+) -> tuple[Rows, Report]:
+    """Takes the steps of a span."""
+    start, stop, block_start, last_step = span.bounds
+    period, width = form.chunk or CHECK_PERIOD, form.lanes * form.cells
+    own = jax.tree.map(functools.partial(_enter, form, FOR_A_RUN), local.own)
+    seeds, block = jax.tree.map(lambda x: x if form.lanes > 1 else x[0], (local.seeds, local.given))
+    take_step = _for_tile(step, form, shared, data)
 
-    def enter(flag: bool, leaf: jax.Array) -> Any:
-        leaf = leaf if flag else leaf[0]
-        return scalars.split(leaf, flag) if as_scalars else leaf
+    def one_step(count: Array, carry: tuple[Any, Any]) -> tuple[Any, Any]:
+        index = (count - block_start).astype(jnp.uint32)
+        state, values = take_step(carry[0], own, seeds, block, count, index)
+        slot, window = (_at(table, count - start) for table in (span.slots, span.windows))
+        curves = {}
+        for name, curve in carry[1].items():
+            value = scalars.join(values[name]).reshape(curve.shape[1:])
+            if name in rows.sums:
+                value = _at(curve, slot) + value / window.astype(value.dtype)
+            if form.chunk:
+                value = jnp.where(count < stop, value, _at(curve, slot))
+            curves[name] = jax.lax.dynamic_update_index_in_dim(curve, value, slot, 0)
+        if form.chunk:  # The tail of a chunk is computed, and thrown away.
+            state = jax.tree.map(functools.partial(jnp.where, count < stop), state, carry[0])
+        return state, curves
 
-    def leave(flag: bool, value: Any) -> jax.Array:
-        leaf = scalars.join(value)
-        return leaf if flag else jnp.broadcast_to(leaf, (width, *leaf.shape))
-
-    def step(window: jax.Array, count: jax.Array, runs: Tile) -> Tile:
-        batch = pick(shared.data, rows, (count - span.block_start).astype(jnp.uint32))
-        one = functools.partial(
-            _step, job, differentiate, update, always_check, shared, batch, count, window
-        )
-        return jax.vmap(one, (axes,), axes)(runs) if width > 1 else one(runs)
-
-    def stretch(carry: tuple[Any, Any, Tile, Any]) -> tuple[Any, Any, Tile, Any]:
-        """Runs up to the next point of the curves or check of the parameters."""
-        count, slot, runs, curves = carry
-        point = shared.points[slot + 1]
-        body = functools.partial(step, point - shared.points[slot])
-        if scan:
-            end = jnp.minimum(span.stop, point + 1)
-            end = (
-                end
-                if always_check
-                else jnp.minimum(end, (count // CHECK_PERIOD + 1) * CHECK_PERIOD)
-            )
-            runs = jax.lax.fori_loop(count, end, body, runs)
+    def stretch(loop: tuple[Any, Any, Any]) -> tuple[Any, Any, Any]:
+        """Runs up to the next check for divergence."""
+        count, ended, carry = loop
+        end = jnp.minimum(stop, (count // period + 1) * period)
+        if form.chunk:
+            steps = count + jnp.arange(form.chunk, dtype=jnp.int32)
+            carry = jax.lax.scan(lambda c, count: (one_step(count, c), None), carry, steps)[0]
+        elif form.loop == "scan":
+            carry = jax.lax.fori_loop(count, end, one_step, carry)
         else:
-            end, runs = count + 1, body(count, runs)
-        age = jax.lax.cond(
-            (end % CHECK_PERIOD == 0) | (end == span.last_step),
-            lambda: jnp.where((runs.age == end) & ~_params_finite(runs), ~end, runs.age),
-            lambda: runs.age,
-        )
-        curves = {
-            name: jax.lax.dynamic_update_index_in_dim(
-                curve, runs.recent[name].reshape(width, *curve.shape[2:]), slot, 1
-            )
-            for name, curve in curves.items()
-        }
-        passed = end > point
-        recent = {name: jnp.where(passed, jnp.zeros_like(x), x) for name, x in runs.recent.items()}
-        return end, slot + passed.astype(jnp.int32), runs._replace(age=age, recent=recent), curves
+            carry = one_step(count, carry)
+        due = (ended == 0) & ((end % period == 0) | (end == last_step))
+        return end, jnp.where(due & ~_finite(form, carry[0]), end, ended), carry
 
-    runs = jax.tree.map(enter, flags, tile._replace(curves={}))
-    carry = (span.start, span.slot, runs, tile.curves)
-    if scan and (tile.curves or not always_check):
-        carry = jax.lax.while_loop(
-            lambda c: (c[0] < span.stop) & jnp.any(c[2].age == c[0]), stretch, carry
-        )
-    else:  # One stretch is the whole span.
-        carry = stretch(carry)
-    return jax.tree.map(leave, flags, carry[2])._replace(curves=carry[3])
+    curves = {
+        name: jnp.zeros((form.points + 1, width, *x.shape), x.dtype)
+        for name, x in step.outputs[1].items()
+    }
+    curves |= {name: curves[name].at[0].set(x) for name, x in rows.sums.items()}
+    state = list(map(functools.partial(_enter, form), form.sharing, rows.state))
+    loop = (start, rows.ended, (state, curves))
+    if form.chunk or form.loop == "host":
+        loop = stretch(loop)
+    else:
+        loop = jax.lax.while_loop(lambda x: (x[0] < stop) & (x[1] == 0).any(), stretch, loop)
+    _, ended, (state, curves) = loop
+    sums = {name: _at(curves[name], _at(span.slots, stop - start)) for name in rows.sums}
+    state = list(map(functools.partial(_leave, form), form.sharing, state))
+    report = Report(ended, {name: jnp.moveaxis(x[:-1], 0, 1) for name, x in curves.items()})
+    return Rows(ended, state, sums), report
 
 
-def score(scores: Traced, at_once: int, rows: PyTree, whole: PyTree) -> dict[str, jax.Array]:
+def score(
+    program: Program, at_once: int, state: Arrays, local: Local, shared: Arrays, *whole: PyTree
+) -> dict[str, jax.Array]:
     """Scores a tile on one batch, `at_once` rows at a time."""
-    consts, fixed, *rest = whole
+    (batch, count), width = whole, len(state[0])
 
     def one(row: PyTree) -> dict[str, jax.Array]:
-        return scores(consts, Point(row[0], row[1], fixed), *rest)
+        own, state, seed = row
+        key = _key(program, local.seeds[0] if seed is None else seed, SCORING, count)
+        return dict(program(shared, *own, state, batch, key))
 
-    width = len(rows[0][0])
+    lanes = len(local.seeds)
+    rows = (local.own, state, jnp.repeat(local.seeds, width // lanes) if lanes > 1 else None)
     if width == 1:
         return jax.tree.map(lambda x: jnp.asarray(x)[None], one(jax.tree.map(lambda x: x[0], rows)))
     if at_once == width:
@@ -208,55 +197,64 @@ def score(scores: Traced, at_once: int, rows: PyTree, whole: PyTree) -> dict[str
     return jax.lax.map(one, rows, batch_size=at_once if at_once > 1 else None)
 
 
-def _step(
-    job: Job,
-    differentiate: Callable[..., Any],
-    update: Callable[..., Any],
-    check_params: bool,
-    shared: Shared,
-    batch: PyTree,
-    count: jax.Array,
-    window: jax.Array,
-    run: Tile,
-) -> Tile:
-    """One step of one run. A dead run computes on, in its own row, until it is packed away."""
-    point = Point(run.params, run.state, shared.fixed)
-    loss, grads, state = differentiate(point, batch, shared.seed, count)
-    params, opt_state = update(run.hyper, run.params, run.opt_state, grads, loss)
-    recent = {}
-    if job.observed:
-        mean = run.recent["loss"] + loss / window.astype(run.recent["loss"].dtype)
-        recent["loss"] = mean if job.request.problem.noisy else jnp.asarray(loss, mean.dtype)
-    if job.request.zigzag:
-        recent["cosine"] = _cosine(grads, run.last_grads)
-    if job.request.path:
-        recent |= {f"path{i}": x for i, x in enumerate([*run.params, *run.opt_state])}
-    alive = (run.age == count) & jnp.isfinite(loss)
-    alive &= _params_finite(run) if check_params else True
-    new = run._replace(
-        age=run.age + alive.astype(jnp.int32),
-        params=params,
-        state=state,
-        opt_state=opt_state,
-        last_grads=grads if job.request.zigzag else [],
-        recent=recent,
-    )
-    return jax.tree.map(functools.partial(jnp.where, alive), new, run) if job.request.solo else new
+def _for_tile(step: Program, form: Form, shared: Arrays, data: PyTree) -> Callable[..., Any]:
+    """One step of every run in a tile. Without `vmap`, a program is simpler and compiles sooner."""
+    call = scalars.call if form.scalars else Program.__call__
+
+    def mapped(function: Callable[..., Any], size: int, level: int, *axes: Any) -> Any:
+        state = [0 if leaf >= level else None for leaf in form.sharing]
+        if size == 1:
+            return function
+        return jax.vmap(function, (state, *axes), (state, 0), axis_size=size)
+
+    def lane(
+        state: Arrays, own: Own, seed: Array, block: PyTree, count: Array, index: Array
+    ) -> Any:
+        batch, key = pick(data, block, index), _key(step, seed, TRAINING, count)
+
+        def run(state: Arrays, own: Own) -> Any:
+            return tuple(call(step, shared, *own, state, batch, key))
+
+        return mapped(run, form.cells, FOR_A_RUN, 0)(state, own)
+
+    tile = mapped(lane, form.lanes, FOR_A_LANE, 0, 0, 0, None, None)
+    return rewrites.for_a_tile(tile) if form.rewritten and not form.scalars else tile
 
 
-def _params_finite(runs: Tile) -> jax.Array:
-    leaves = jax.tree.leaves(runs.params)
-    finite = [jnp.isfinite(x).all(tuple(range(runs.age.ndim, x.ndim))) for x in leaves]
-    return functools.reduce(jnp.logical_and, finite)
+def _key(program: Program, seed: Array, purpose: int, count: Array) -> Array:
+    """The key is a program's last argument. One that is not read is not worth compiling."""
+    key = program.body.invars[-1]
+    read = any(key in equation.reads for equation in program.body.equations)
+    return key_for(seed, purpose, count) if read else 0
 
 
-def _cosine(a: Arrays, b: Arrays) -> jax.Array:
-    def dot(left: Arrays, right: Arrays) -> Any:
-        pairs = zip(left, right, strict=True)
-        return sum(jnp.vdot(x, y).real.astype(jnp.float32) for x, y in pairs)
-
-    return dot(a, b) / (jnp.sqrt(dot(a, a)) * jnp.sqrt(dot(b, b)))
+def _axes(form: Form, level: int) -> tuple[bool, bool]:
+    """Whether a value has an axis of lanes, and one of cells, inside the loop."""
+    return level >= FOR_A_LANE and form.lanes > 1, level == FOR_A_RUN and form.cells > 1
 
 
-def _fill(tree: PyTree, flag: bool) -> PyTree:
-    return jax.tree.map(lambda _: flag, tree)
+def _enter(form: Form, level: int, leaf: jax.Array) -> Any:
+    axes = _axes(form, level)
+    leaf = leaf.reshape(form.lanes, form.cells, *leaf.shape[1:])
+    leaf = leaf[tuple(slice(None) if has else 0 for has in axes)]
+    return scalars.split(leaf, sum(axes)) if form.scalars else leaf
+
+
+def _leave(form: Form, level: int, value: Any) -> jax.Array:
+    axes = _axes(form, level)
+    leaf = jnp.expand_dims(scalars.join(value), [i for i, has in enumerate(axes) if not has])
+    leaf = jnp.broadcast_to(leaf, (form.lanes, form.cells, *leaf.shape[2:]))
+    return leaf.reshape(form.lanes * form.cells, *leaf.shape[2:])
+
+
+def _finite(form: Form, state: PyTree) -> jax.Array:
+    finite = jnp.ones(form.lanes * form.cells, bool)
+    for level, watched, value in zip(form.sharing, form.watched, state, strict=True):
+        for leaf in jax.tree.leaves(value) * watched:
+            inner = tuple(range(sum(_axes(form, level)), leaf.ndim))
+            finite &= _leave(form, level, jnp.isfinite(leaf).all(inner))
+    return finite
+
+
+def _at(array: Array, index: Array) -> jax.Array:
+    return jax.lax.dynamic_index_in_dim(array, index, keepdims=False, allow_negative_indices=False)

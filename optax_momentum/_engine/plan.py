@@ -4,22 +4,23 @@ import dataclasses
 import math
 from typing import Any, Literal, NamedTuple
 
-from optax_momentum._engine import kernel
+from optax_momentum._checks import whole_number
 from optax_momentum._engine.devices import Devices
-from optax_momentum._engine.job import Job
-from optax_momentum._programs.program import inner_jaxprs, is_among
+from optax_momentum._engine.steps import Steps, varying
+from optax_momentum._programs.arrays import count_bytes
 from optax_momentum._programs.rewrites import scalars
-from optax_momentum._programs.rewrites.convolution import PRIMITIVE, convolutions
-from optax_momentum._training.leaves import count_bytes
-from optax_momentum._training.problem import whole_number
+from optax_momentum._programs.work import Work, count_work
 
-# Work is counted in bytes moved. Each of these was fitted on the benchmark's workloads.
+_OPEN: Any = None
+
+# Work is counted in bytes moved. The CPU's figures were fitted on the benchmark's workloads.
 _PER_OPERATION = 1500  # The cost of launching any operation.
-_PER_MULTIPLY = 0.5  # The cost of a multiply-add in a matrix product.
 _AMPLE, _ENOUGH = 20, 5  # A tile's own work, as a multiple of the work that each tile repeats.
-_CACHE_BYTES = 2**21
 _SCORING_BYTES = 2**25
 _LEAST_SCALAR_TILE = 512  # Below this, the extra operations cost more than they save.
+# An accelerator moves about 10 MB in the few microseconds that a launch takes.
+_PER_LAUNCH = 10**7
+_CHUNK, _CHUNK_BYTES = 32, 5 * 10**11  # The latter is about a quarter of a second.
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -28,78 +29,108 @@ class Plan:
 
     Attributes:
         tile: How many cells are computed at once on each device.
-        loop: `"scan"` takes many steps in a compiled loop, and `"host"` one a call.
-        convolutions: `"product"` computes them as matrix products, and `"native"` leaves them be.
+        seeds: On how many seeds at once.
+        chunk: How many steps each compiled call takes, in a loop of fixed length that never waits
+            for the host. With 0, a call takes any number of steps, and stops once all diverge.
+        loop: Without chunks, `"scan"` takes many steps a call, and `"host"` one.
+        convolutions: `"product"` computes them as matrix products, `"native"` leaves that to XLA,
+            and `"auto"` chooses for each.
         scalars: Whether a tiny model's arrays are computed one element at a time.
-        score_tile: How many cells of a tile are scored at once. It divides `tile`.
+        score_tile: How many runs of a tile are scored at once. It divides their number.
         threads: How many tiles are in flight at once.
         wave: The most runs that are held in memory at once.
 
     `threads` and `wave` never change a result. The others change its rounding.
+
+    Example:
+        >>> problem = om.Problem(lambda theta: theta**2, 1.0)
+        >>> grid = {"learning_rate": [0.1, 0.2]}
+        >>> om.sweep(problem, grid, steps=10, plan=om.Plan(chunk=5)).plan.chunk
+        5
     """
 
-    tile: int | None = None
-    loop: Literal["scan", "host"] | None = None
-    convolutions: Literal["product", "native"] | None = None
-    scalars: bool | None = None
-    score_tile: int | None = None
-    threads: int | None = None
-    wave: int | None = None
+    tile: int = _OPEN
+    seeds: int = _OPEN
+    chunk: int = _OPEN
+    loop: Literal["scan", "host"] = _OPEN
+    convolutions: Literal["auto", "product", "native"] = _OPEN
+    scalars: bool = _OPEN
+    score_tile: int = _OPEN
+    threads: int = _OPEN
+    wave: int = _OPEN
 
     def __post_init__(self) -> None:
-        for name in ("tile", "score_tile", "threads", "wave"):
+        for name in ("tile", "seeds", "chunk", "score_tile", "threads", "wave"):
             if (value := getattr(self, name)) is not None:
-                object.__setattr__(self, name, whole_number(f"Plan's {name}", value, 1))
+                number = whole_number(f"Plan's {name}", value, int(name != "chunk"))
+                object.__setattr__(self, name, number)
         for name, allowed in (
             ("loop", ("scan", "host")),
-            ("convolutions", ("product", "native")),
+            ("convolutions", ("auto", "product", "native")),
             ("scalars", (True, False)),
         ):
             if (value := getattr(self, name)) not in (None, *allowed):
                 raise ValueError(f"Plan's {name} must be one of {allowed}, but is {value!r}.")
+        if self.chunk and self.loop == "host":
+            raise ValueError("Plan's loop='host' takes one step a call. Leave out chunk or loop.")
+
+    @property
+    def chunked(self) -> bool | None:
+        """Whether it asks for chunks, or `None` if it leaves that to the platform."""
+        return False if self.loop == "host" else None if self.chunk is None else bool(self.chunk)
+
+    def over(self, other: "Plan") -> "Plan":
+        """This plan, with what it leaves open taken from `other`."""
+        given = {name: value for name, value in vars(self).items() if value is not None}
+        return dataclasses.replace(other, **given)
 
 
-class Settled(NamedTuple):
-    """A `Plan` with nothing left open."""
+class Demand(NamedTuple):
+    """What a family is to run: so many cells on so many seeds, stopping every so many steps."""
 
-    tile: int
-    loop: str
-    convolutions: str
-    scalars: bool
-    score_tile: int
-    threads: int
-    wave: int
+    cells: int
+    seeds: int
+    stride: int
 
 
-def propose(job: Job, devices: Devices, wanted: Plan) -> Settled:
+def propose(steps: Steps, demand: Demand, devices: Devices, wanted: Plan) -> Plan:
     """The fastest plan that agrees with `wanted`, if memory is no object."""
-    cpu = devices.platform == "cpu"
-    replaceable = list(convolutions(job.loss.jaxpr))
-    products = cpu and bool(replaceable) and all(replaceable)
-    products = wanted.convolutions == "product" if wanted.convolutions else products
-    native = bool(list(convolutions(job.objective.gradient(job.batch, products).jaxpr)))
-    cells = math.ceil(max(len(group.cells) for group in job.groups) / devices.count)
-    threads = wanted.threads or (max(1, devices.cores // devices.per_process) if cpu else 1)
-    if wanted.tile:
-        tile = wanted.tile
-    elif not cpu:  # A pruned sweep needs several tiles, or repacking would save nothing.
-        tile = math.ceil(cells / (8 if job.request.pruning else 1))
-    elif native:  # Under `vmap`, they become grouped convolutions, which are slower.
-        tile = 1
-    else:
-        tile = _cpu_tile(job, products, cells, threads)
-    if wanted.wave and not wanted.tile:
+    first, chunked = steps.family.first, devices.chunked
+    batches = first.scoring.batches
+    step = steps.step(batches.first)[1]
+    work = count_work(step.body, varying(step, steps.sharing))
+    if batches.source.batched:
+        work = work._replace(shared=work.shared + 2 * count_bytes(batches.first))
+    # The runs of a wave read one stream, and so are on one seed.
+    streamed = batches.streamed or first.scoring.streamed
+    seeds = 1 if streamed else demand.seeds
+    cells = math.ceil(demand.cells / math.ceil(devices.count / seeds))
+    seeds = math.ceil(seeds / devices.count)
+    threads = 1 if chunked else wanted.threads or max(1, devices.cores // devices.per_process)
+    tile, lanes = (
+        _fill_device(work, cells, seeds) if chunked else _fit_cache(work, cells, seeds, threads)
+    )
+    if wanted.wave:
         tile = min(tile, max(1, wanted.wave // devices.count))
-    scoring = _count_work(job.objective.scores(job.batches.eval_batch), None).each
-    at_once = 1 if cpu and replaceable else _SCORING_BYTES // max(1, scoring) if cpu else tile
-    return Settled(
+        lanes = min(lanes, max(1, wanted.wave // devices.count // tile))
+    # A tile that is given fixes the rounding, whatever the number of seeds.
+    lanes = 1 if streamed else wanted.seeds or (1 if wanted.tile else lanes)
+    tile = wanted.tile or tile
+    scoring = count_work(steps.score(first.scoring.first)[1].body).each
+    at_once = tile * lanes if chunked else _SCORING_BYTES // max(1, scoring)
+    tiles = math.ceil(cells / tile) * math.ceil(seeds / lanes)
+    most = max(1, min(_CHUNK, int(_CHUNK_BYTES // (work.shared + tile * lanes * work.each + 1))))
+    return Plan(
         tile=tile,
-        loop=wanted.loop or ("host" if cpu and native else "scan"),
-        convolutions="product" if products else "native",
-        scalars=_as_scalars(job, wanted, cpu and tile >= _LEAST_SCALAR_TILE),
-        score_tile=divisor(tile, wanted.score_tile or at_once),
-        threads=wanted.threads or min(threads, math.ceil(cells / tile)),
-        wave=wanted.wave or job.request.runs,
+        seeds=lanes,
+        # Of equal lengths that make up a stride, so that little of a tail is thrown away.
+        chunk=wanted.chunk or chunked * math.ceil(demand.stride / math.ceil(demand.stride / most)),
+        loop=wanted.loop or "scan",
+        convolutions=wanted.convolutions or "auto",
+        scalars=_as_scalars(steps, wanted, not chunked and tile >= _LEAST_SCALAR_TILE),
+        score_tile=divisor(tile * lanes, wanted.score_tile or at_once),
+        threads=threads if wanted.threads else min(threads, tiles),
+        wave=wanted.wave or demand.cells * demand.seeds,
     )
 
 
@@ -108,89 +139,47 @@ def divisor(number: int, most: float) -> int:
     return next((d for d in range(min(number, int(most)), 1, -1) if number % d == 0), 1)
 
 
-def _as_scalars(job: Job, wanted: Plan, worthwhile: bool) -> bool:
-    request, params = job.request, job.objective.point.params
-    possible = (
-        request.problem.data is None
-        and not request.solo
-        and scalars.suits(job.objective.gradient(job.batch).jaxpr)
-        and all(scalars.suits(optimizer.update.jaxpr) for optimizer in job.optimizers)
-    )
+def evenly(count: int, most: float, multiple: int = 1) -> int:
+    """The size of equal parts of `count`, of about `most` each and a multiple in number."""
+    return math.ceil(count / (math.ceil(count / max(1, most) / multiple) * multiple))
+
+
+def _fit_cache(work: Work, cells: int, seeds: int, threads: int) -> tuple[int, int]:
+    """The narrowest tile that makes light of what each tile repeats, so that it stays in cache."""
+    if work.shared > work.each * cells:  # A frozen backbone, say. XLA's threads can share that out.
+        return cells, 1
+    launches = work.operations * _PER_OPERATION
+    even = (work.shared + launches) / max(1, work.each)
+    # Several tiles for each thread let diverged runs be packed away, if they are not too narrow.
+    tile = min(_AMPLE * even, max(_ENOUGH * even, cells * seeds / (4 * threads)))
+    if tile < 3:  # Without `vmap`, the program is simpler and compiles sooner.
+        return 1, 1
+    if tile < 2 * cells or seeds == 1:
+        return evenly(cells, 2 ** round(math.log2(tile)), threads if seeds == 1 else 1), 1
+    return cells, evenly(seeds, tile // cells, threads)
+
+
+def _fill_device(work: Work, cells: int, seeds: int) -> tuple[int, int]:
+    """One tile, unless that would fill the device several times over.
+
+    Then up to eight, which cost little more, and let diverged and pruned runs be packed away.
+    """
+    full = _ENOUGH * (work.shared + work.operations * _PER_LAUNCH) / max(1, work.each)
+    width = max(full, cells * seeds / 8)
+    return (evenly(cells, width), 1) if width < cells else (cells, evenly(seeds, width // cells))
+
+
+def _as_scalars(steps: Steps, wanted: Plan, worthwhile: bool) -> bool:
+    first = steps.family.first
+    watched = [
+        x.size for x, is_watched in zip(steps.row.state, first.watched, strict=True) if is_watched
+    ]
+    possible = first.staged.source.data is None and scalars.suits(steps.step(None)[1])
     if wanted.scalars and not possible:
         raise ValueError(
             "Plan's scalars=True is only for sweeps of plain arithmetic on a few numbers, with no "
             "data. Leave it out."
         )
     if wanted.scalars is None:
-        return (
-            possible
-            and worthwhile
-            and max(x.size for x in params) > 1
-            and sum(x.size for x in params) <= 4
-        )
+        return possible and worthwhile and max(watched, default=0) > 1 and sum(watched) <= 4
     return wanted.scalars
-
-
-class _Work(NamedTuple):
-    operations: float
-    shared: float  # Done once for a tile, however wide.
-    each: float  # Done for each cell.
-
-
-def _cpu_tile(job: Job, products: bool, cells: int, threads: int) -> int:
-    """The narrowest tile that makes light of what each tile repeats, so that it stays in cache."""
-    gradient, optimizer = job.objective.gradient(job.batch, products), job.optimizers[0]
-    flags = kernel.varying(job, gradient, optimizer)
-    parts = (
-        _count_work(gradient, kernel.gradient_flags(gradient, flags.state)),
-        _count_work(optimizer.update, kernel.update_flags(flags)),
-    )
-    operations, shared, each = map(sum, zip(*parts, strict=True))
-    if job.batches.rows is not None:
-        shared += 2 * count_bytes(job.batch)
-    if shared > each * cells:  # A frozen backbone, say. XLA's own threads can share that out.
-        return cells
-    even = (shared + operations * _PER_OPERATION) / max(1, each)
-    # Several tiles for each thread let diverged runs be packed away, if they are not too narrow.
-    tile = min(_AMPLE * even, max(_ENOUGH * even, cells / (4 * threads)))
-    if tile < 3:  # Without `vmap`, the program is simpler and compiles sooner.
-        return 1
-    tiles = math.ceil(cells / 2 ** round(math.log2(tile)) / threads) * threads
-    return math.ceil(cells / tiles)
-
-
-def _count_work(traced: Any, flags: Any) -> _Work:
-    """With `flags` for the inputs that differ between cells, or `None` if all do."""
-    return _jaxpr_work(traced.jaxpr, None if flags is None else traced.spread(*flags)[0])
-
-
-def _jaxpr_work(jaxpr: Any, varying: set[Any] | None) -> _Work:
-    operations = shared = each = 0.0
-    for equation in jaxpr.eqns:
-        name = equation.primitive.name
-        varies = varying is None or any(is_among(var, varying) for var in equation.invars)
-        work = 0.0
-        for inner in inner_jaxprs(equation):
-            repeats, body = equation.params.get("length", 1), _jaxpr_work(inner, None)
-            operations, work = operations + repeats * body.operations, work + repeats * body.each
-        if not work:
-            operations += 1
-            work = count_bytes([v.aval for v in equation.outvars if hasattr(v.aval, "shape")])
-        if name in ("dot_general", PRIMITIVE):
-            work += _PER_MULTIPLY * _count_multiplies(equation)
-            for var in equation.invars:
-                if varying is None or is_among(var, varying):
-                    work += count_bytes(var.aval)
-                else:  # A shared matrix is repacked for each tile, slowly if it is out of cache.
-                    size = count_bytes(var.aval)
-                    shared += size * (4 if size > _CACHE_BYTES else 1)
-        each, shared = (each + work, shared) if varies else (each, shared + work)
-    return _Work(operations, shared, each)
-
-
-def _count_multiplies(equation: Any) -> int:
-    (left, right), out = (var.aval for var in equation.invars), equation.outvars[0].aval
-    numbers = equation.params["dimension_numbers"]
-    if equation.primitive.name == PRIMITIVE:
-        return int(out.size * right.size // max(1, right.shape[numbers.rhs_spec[0]]))
-    return int(out.size * math.prod(left.shape[axis] for axis in numbers[0][0]))

@@ -1,212 +1,259 @@
-"""Runs of one group and seed that are on the devices, and move through the steps together."""
+"""Runs of one family that are on the devices, and move through their steps together."""
 
+import collections
 import dataclasses
-from collections.abc import Callable, Iterable
-from typing import Any
+from collections.abc import Iterable, Iterator, Mapping
+from concurrent.futures import Future
+from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
-from optax_momentum._engine.kernel import Shared, Span, Tile
-from optax_momentum._engine.programs import Programs
-from optax_momentum._engine.table import Stack
+from optax_momentum._engine.compiled import Call, Compiled
+from optax_momentum._engine.kernel import CHECK_PERIOD, Local, Report, Rows, Span
+from optax_momentum._engine.table import Course, Held, Table, join
 from optax_momentum._engine.workers import Submit
-from optax_momentum._training.batches import Block
-from optax_momentum._training.leaves import shapes
-from optax_momentum._training.objective import Point
-from optax_momentum._training.problem import PyTree, count_examples
+from optax_momentum._programs.arrays import PyTree, shapes
+from optax_momentum._training.scoring import lengths, weights
 
-_PADDING_AGE = -1
+_BATCHES_IN_FLIGHT = 32
 
 
-@dataclasses.dataclass
-class _Slot:
-    """A tile, the rows of it that are live, and their cells."""
+@dataclasses.dataclass(eq=False)
+class _Tile:
+    """Rows on the devices.
 
-    tile: Tile
-    rows: np.ndarray
-    cells: np.ndarray
+    Attributes:
+        runs: The run in each row. Padding is a copy of a real run, so it computes nothing unusual.
+        live: The rows that are no padding, and have not been dropped.
+        placed: What has been put on the devices for each of its programs.
+    """
+
+    rows: Rows
+    runs: np.ndarray
+    live: np.ndarray
+    placed: dict[Any, Local] = dataclasses.field(default_factory=dict)
+
+
+class Segment(NamedTuple):
+    """Steps that the devices have been given.
+
+    Attributes:
+        passed: The points of the curves that each call passes.
+        reports: For each tile, the report of each call.
+    """
+
+    start: int
+    stop: int
+    passed: list[slice]
+    tiles: list[_Tile]
+    reports: list["Future[list[Report]]"]
 
 
 class Wave:
-    """Tiles of one width. Its methods give the live runs in the order of `cells`.
+    """Tiles of one width. It reads the runs' members and seeds from the table, and writes nothing.
 
     Attributes:
-        step: The step that every live run has reached.
+        step: The step that every live run has been sent on to.
     """
 
-    def __init__(
-        self, programs: Programs, submit: Submit, data: PyTree, group: int, seed: int
-    ) -> None:
-        self.programs, self.job, self.devices = programs, programs.job, programs.devices
-        self.group, self.seed, self.step = group, seed, self.job.first_step
-        self._submit, self._data = submit, data
-        self._slots: list[_Slot] = []
-        self._seed = self.devices.share(np.uint32(self.job.request.seeds[seed]))
-        points = np.full(self.job.capacity + 2, self.job.last_step, np.int32)
-        points[: len(self.job.points) + 1] = [self.job.first_step - 1, *self.job.points]
-        self._points = self.devices.share(points)
-        self._fixed: PyTree = None
+    def __init__(self, compiled: Compiled, course: Course, table: Table, submit: Submit) -> None:
+        self.compiled, self.course, self.step = compiled, course, course.first
+        self._table, self._submit, self._devices = table, submit, compiled.devices
+        self._tiles: list[_Tile] = []
+        self._block: dict[bytes, PyTree] = {}  # By the seeds of a tile's lanes.
+        self._block_start = -1
 
     @property
-    def cells(self) -> np.ndarray:
-        return np.concatenate([np.zeros(0, int), *(slot.cells for slot in self._slots)])
+    def runs(self) -> np.ndarray:
+        return np.concatenate([np.zeros(0, int), *(t.runs[t.live] for t in self._tiles)])
 
-    def __len__(self) -> int:
-        return sum(len(slot.rows) for slot in self._slots)
+    def __bool__(self) -> bool:
+        return bool(self._tiles)
 
-    def fill(self, start: tuple[Point, PyTree], runs: np.ndarray | Stack) -> None:
-        """Takes in parked runs, or begins these cells at `start`."""
-        job, devices = self.job, self.devices
-        self._fixed = devices.share(start[0].fixed)
-        if isinstance(runs, Stack):
-            self.step = runs.step
-            self._unstack(runs)
-            return
-        optimizer, traced = job.optimizers[self.group], job.groups[self.group].traced
-        whole = (devices.share_once(optimizer.init.consts), *devices.share(start))
-        program = self.programs.start(self.group).result()
-        columns = [
-            job.request.cells.argument(name, runs).astype(jnp.result_type(float)) for name in traced
-        ]
-        for rows, live in self._cut(len(runs)):
-            ages = np.full(len(rows), _PADDING_AGE, np.int32)
-            ages[live] = self.step
-            tile = program(devices.spread(([column[rows] for column in columns], ages)), whole)
-            self._slots.append(_Slot(tile, live, runs[rows[live]]))
-
-    def advance(
-        self, block: Block, on_tile: Callable[[int], object]
-    ) -> tuple[np.ndarray, np.ndarray]:
-        """Takes the block's steps, and tells `on_tile` of each tile's share of them.
-
-        Returns a mask of the runs that diverged, and the step at which each of those did.
-        """
-        job, devices, rows = self.job, self.devices, shapes(block.rows)
-        program, stop = self.programs.advance(self.group, rows).result(), self.step + block.steps
-        shared = Shared(
-            devices.share_once(self.programs.gradient(rows).consts),
-            devices.share_once(job.optimizers[self.group].update.consts),
-            self._fixed,
-            self._data,
-            self._seed,
-            self._points,
+    def begin(self, runs: np.ndarray) -> None:
+        call, devices = self.compiled.begin(), self._devices
+        origins, shared = (
+            self.compiled.family.first.routine.origins,
+            devices.share_once(call.merged.shared),
         )
-        placed = devices.share(block.rows)
-        starts = range(self.step, stop) if self.programs.plan.loop == "host" else [self.step]
-        spans = devices.share(
-            [
-                np.array(
-                    Span(self.step, start, stop, job.points.searchsorted(start), job.last_step),
-                    np.int32,
-                )
-                for start in starts
-            ]
-        )
+        lanes, origin = b"", None
+        for index, live in self._cut(runs):
+            tile = _Tile(None, runs[index], live)  # type: ignore[arg-type]
+            if lanes != (seeds := self._seeds(tile)).tobytes():
+                lanes, origin = seeds.tobytes(), self._by_lane(seeds, origins)
+            tile.rows = call.compiled.result()(
+                self._local(tile, call)._replace(given=origin), shared
+            )
+            self._tiles.append(tile)
 
-        def run(slot: _Slot) -> int:
+    def load(self, held: Held) -> None:
+        self.step = held.step
+        for index, live in self._cut(held.runs):
+            part = held.take(index)
+            self._tiles.append(_Tile(self._devices.spread(part.rows), part.runs, live))
+
+    def feed(self, blocks: Mapping[int, PyTree], start: int) -> None:
+        """Sees that every tile has its seeds' blocks of rows, which begin at the step `start`."""
+        if start != self._block_start:
+            self._block_start, self._block = start, {}
+            self._rows = shapes(next(iter(blocks.values())))
+        for seeds in map(self._seeds, self._tiles):
+            if seeds.tobytes() not in self._block:
+                self._block[seeds.tobytes()] = self._by_lane(seeds, blocks.__getitem__)
+
+    def advance(self, stop: int) -> Segment:
+        """Sends every tile on to the step `stop` of its block, without waiting for any."""
+        call, devices = self.compiled.advance(self._rows), self._devices
+        spans, passed = zip(*self._spans(stop), strict=True)
+        data = self.compiled.family.first.scoring.batches.data
+        whole, spans = devices.share_once((call.merged.shared, data)), devices.share(spans)
+        program = call.compiled.result()
+
+        def run(tile: _Tile, local: Local) -> list[Report]:
+            reports = []
             for span in spans:
-                slot.tile = program(slot.tile, (shared, placed, span))
-            slot.tile.age.block_until_ready()
-            return block.steps * len(slot.rows)
+                tile.rows, report = program(tile.rows, local, *whole, span)
+                reports.append(report)
+            return reports if devices.chunked else jax.block_until_ready(reports)
 
-        for future in [self._submit(run, slot) for slot in self._slots]:
-            on_tile(future.result())
-        self.step = stop
-        age = self._gather([slot.tile.age for slot in self._slots])
-        last = age[dead := age != stop]
-        return dead, np.where(last < 0, ~last, last)
+        local = [
+            self._local(t, call)._replace(given=self._block[self._seeds(t).tobytes()])
+            for t in self._tiles
+        ]
+        futures = [self._submit(run, *args) for args in zip(self._tiles, local, strict=True)]
+        start, self.step = self.step, stop
+        return Segment(start, stop, list(passed), list(self._tiles), futures)
 
-    def score(self, batches: Iterable[PyTree]) -> dict[str, np.ndarray]:
-        """Each live run's scores, as the mean over `batches` weighted by their sizes."""
-        totals: dict[str, Any] = dict.fromkeys(self.job.score_names, 0.0)
-        examples = 0
+    def read(self, segment: Segment) -> Iterator[tuple[np.ndarray, np.ndarray, list[Report]]]:
+        """Waits for a segment. For each tile: its live runs, their rows, and its reports."""
+        reports = self._devices.fetch([future.result() for future in segment.reports])
+        return ((t.runs[t.live], t.live, r) for t, r in zip(segment.tiles, reports, strict=True))
+
+    def score(
+        self, batches: Iterable[PyTree], among: np.ndarray
+    ) -> tuple[np.ndarray, dict[str, Any]]:
+        """The mean scores over the examples in `batches`, for the tiles that hold any of `among`."""
+        devices, tiles = self._devices, self._tiles
+        if len(among) < len(self.runs):
+            tiles = [tile for tile in tiles if np.isin(tile.runs[tile.live], among).any()]
+        totals: dict[Any, Any] = collections.defaultdict(lambda: collections.defaultdict(float))
+        counts: collections.Counter[Any] = collections.Counter()
+        flight: list[tuple[Any, list[Future[Any]]]] = []
+
+        def run(program: Any, tile: _Tile, *args: PyTree) -> Any:
+            scores = program(tile.rows.state, *args)
+            return scores if devices.chunked else jax.block_until_ready(scores)
+
+        def land() -> None:
+            fetched = devices.fetch([[future.result() for future in row] for _, row in flight])
+            for (kind, _), row in zip(flight, fetched, strict=True):
+                for name in row[0]:
+                    parts = [x[name][tile.live] for x, tile in zip(row, tiles, strict=True)]
+                    with np.errstate(invalid="ignore", over="ignore"):
+                        totals[name][kind] += np.concatenate(parts, dtype=np.float64)
+            flight.clear()
+
         for count, batch in enumerate(batches):
-            size, (batch, counter) = (
-                count_examples(batch),
-                self.devices.share((batch, np.int32(count))),
+            call, kind = self.compiled.score(batch), lengths(batch)
+            whole = (
+                devices.share_once(call.merged.shared),
+                *devices.share((batch, np.int32(count))),
             )
-            whole = (self.programs.score_consts(batch), self._fixed, batch, self._seed, counter)
-            program = self.programs.score(batch).result()
-            futures = [
-                self._submit(_call, program, (slot.tile.params, slot.tile.state), whole)
-                for slot in self._slots
-            ]
-            with np.errstate(invalid="ignore", over="ignore"):
-                for name, values in self._gather([f.result() for f in futures]).items():
-                    totals[name] += size * values.astype(np.float64)
-            examples += size
-        if not examples:
-            raise ValueError(
-                "The stream eval_data(seed) gave no batches. It must be fresh each time."
+            program, counts[kind] = call.compiled.result(), counts[kind] + 1
+            flight.append(
+                (kind, [self._submit(run, program, t, self._local(t, call), *whole) for t in tiles])
             )
-        return {name: total / examples for name, total in totals.items()}
+            if len(flight) * (1 if devices.chunked else len(tiles)) >= _BATCHES_IN_FLIGHT:
+                land()
+        land()
+        shares = dict(zip(counts, weights(list(counts)), strict=True))
+        examples = sum(shares[kind] * number for kind, number in counts.items())
+        with np.errstate(invalid="ignore", over="ignore"):
+            means = {
+                n: sum(shares[k] * x for k, x in t.items()) / examples for n, t in totals.items()
+            }
+        return np.concatenate([tile.runs[tile.live] for tile in tiles]), means
 
-    def curves(self, which: np.ndarray) -> dict[str, np.ndarray]:
-        """The curves of the live runs that the mask `which` picks."""
-        return self._gather([slot.tile.curves for slot in self._slots], which)
+    def hold(self, runs: np.ndarray) -> list[Held]:
+        """Copies of those of `runs` that are in this wave."""
+        wanted, parts = self._marked(runs), []
+        for tile in self._tiles:
+            if (rows := tile.live[wanted[tile.runs[tile.live]]]).size:
+                parts.append(
+                    Held(tile.runs[rows], self.step, self._devices.fetch_rows(tile.rows, rows))
+                )
+        return parts
 
-    def stack(self, which: np.ndarray | None = None) -> Stack:
-        """A copy of the live runs that the mask `which` picks, or of all."""
-        cells = self.cells if which is None else self.cells[which]
-        return Stack(
-            self.group,
-            self.seed,
-            self.step,
-            cells,
-            self._gather([slot.tile for slot in self._slots], which),
+    def drop(self, runs: np.ndarray) -> None:
+        gone = self._marked(runs)
+        for tile in self._tiles:
+            tile.live = tile.live[~gone[tile.runs[tile.live]]]
+        self._tiles = [tile for tile in self._tiles if tile.live.size]
+
+    def loose(self) -> np.ndarray:
+        """The runs of tiles with holes in them, if repacking those would free a tile."""
+        holed = [t.runs[t.live] for t in self._tiles if len(t.live) < self.compiled.width]
+        runs = np.concatenate([np.zeros(0, int), *holed])
+        lanes = -(
+            -np.unique(self._table.seed[runs], return_counts=True)[1] // self.compiled.plan.tile
         )
+        return runs if -(-lanes.sum() // self.compiled.lanes) < len(holed) else runs[:0]
 
-    def drop(self, which: np.ndarray) -> None:
-        """Ends the live runs that `which` picks, and repacks the rest if that frees a tile."""
-        for slot, mask in zip(self._slots, self._masks(which), strict=True):
-            if mask.any():
-                slot.rows, slot.cells = slot.rows[~mask], slot.cells[~mask]
-        self._slots, width = [s for s in self._slots if len(s.rows)], self.programs.width
-        counts = np.array([len(slot.rows) for slot in self._slots], int)
-        holed = counts < width
-        if (width - counts).sum() >= width:
-            loose = self.stack(np.repeat(holed, counts))
-            self._slots = [slot for slot in self._slots if len(slot.rows) == width]
-            self._unstack(loose)
+    def repack(self, runs: np.ndarray) -> None:
+        parts = self.hold(runs)
+        self.drop(runs)
+        if parts:
+            self.load(join(parts))
 
-    def _cut(self, count: int) -> Iterable[tuple[np.ndarray, np.ndarray]]:
-        """For each tile: which of `count` runs its rows hold, and its live rows.
+    def _cut(self, runs: np.ndarray) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+        """For each tile that `runs` need: which of them its rows hold, and its live rows."""
+        cells, lanes = self.compiled.plan.tile, self.compiled.lanes
+        order = np.argsort(self._table.seed[runs], kind="stable")
+        ends = np.append(np.flatnonzero(np.diff(self._table.seed[runs[order]])) + 1, len(runs))
+        firsts = np.concatenate(
+            [np.arange(a, b, cells) for a, b in zip([0, *ends], ends, strict=False)]
+        )
+        limits = ends[np.searchsorted(ends, firsts, "right")]
+        for first in range(0, len(firsts), lanes):
+            lane = np.minimum(real := np.arange(first, first + lanes), len(firsts) - 1)
+            places = firsts[lane, None] + np.arange(cells)
+            live = (places < limits[lane, None]) & (lane == real)[:, None]
+            yield order[np.minimum(places, limits[lane, None] - 1).ravel()], np.flatnonzero(live)
 
-        Padding is a copy of a real run, so that it computes nothing unusual.
-        """
-        width = self.programs.width
-        for first in range(0, count, width):
-            yield (
-                np.minimum(np.arange(first, first + width), count - 1),
-                np.arange(min(width, count - first)),
+    def _spans(self, stop: int) -> Iterator[tuple[Span, slice]]:
+        """The calls that lead to `stop`, and the points that each passes."""
+        compiled, course, start = self.compiled, self.course, self.step
+        size, period = compiled.span_steps(self._rows), compiled.plan.chunk or CHECK_PERIOD
+        points = np.append(course.points, course.last + size)
+        windows = np.diff(points, prepend=course.first - 1).astype(np.int32)
+        while start < stop:
+            slots = np.searchsorted(points, np.arange(start, start + size + 1))
+            slots = np.minimum(slots, len(points) - 1)
+            end = min(
+                stop, start + size, points[min(slots[0] + compiled.points, len(points)) - 1] + 1
             )
+            end = min(end, (start // period + 1) * period) if compiled.plan.chunk else end
+            bounds = np.array([start, end, self._block_start, course.last], np.int32)
+            relative = np.minimum(slots - slots[0], compiled.points).astype(np.int32)
+            yield Span(bounds, relative, windows[slots]), slice(slots[0], slots[end - start])
+            start = int(end)
 
-    def _unstack(self, stack: Stack) -> None:
-        for rows, live in self._cut(len(stack.cells)):
-            part = stack.take(rows)
-            part.rows.age[len(live) :] = _PADDING_AGE
-            self._slots.append(_Slot(self.devices.spread(part.rows), live, part.cells[live]))
+    def _seeds(self, tile: _Tile) -> np.ndarray:
+        return np.asarray(self._table.seed[tile.runs[:: self.compiled.plan.tile]])
 
-    def _masks(self, which: np.ndarray) -> list[np.ndarray]:
-        return np.split(which, np.cumsum([len(slot.rows) for slot in self._slots])[:-1])
+    def _local(self, tile: _Tile, call: Call) -> Local:
+        if (key := call.merged.program) not in tile.placed:
+            own = self.compiled.family.own(call.merged, self._table.member[tile.runs])
+            tile.placed[key] = self._devices.spread(Local(own, self._seeds(tile)))
+        return tile.placed[key]
 
-    def _gather(self, trees: list[PyTree], which: np.ndarray | None = None) -> PyTree:
-        """The live rows that `which` picks of a tree for each tile, joined on the host."""
-        picks = [slot.rows for slot in self._slots]
-        if which is not None:
-            picks = [rows[mask] for rows, mask in zip(picks, self._masks(which), strict=True)]
-        count, done = sum(map(len, picks)), 0
-        joined = jax.tree.map(lambda x: np.empty((count, *x.shape[1:]), x.dtype), trees[0])
-        for tree, rows in zip(trees, picks, strict=True):
-            if len(rows):
-                parts = self.devices.fetch(jax.tree.leaves(tree), rows)
-                for whole, part in zip(jax.tree.leaves(joined), parts, strict=True):
-                    whole[done : done + len(rows)] = part
-                done += len(rows)
-        return joined
+    def _by_lane(self, seeds: np.ndarray, of_seed: Any) -> PyTree:
+        trees = {seed: of_seed(seed) for seed in set(seeds.tolist())}
+        stack = (lambda x: x[None]) if len(seeds) == 1 else lambda *x: np.stack(x)
+        return self._devices.put(jax.tree.map(stack, *map(trees.get, seeds.tolist())))
 
-
-def _call(program: Callable[..., PyTree], *args: PyTree) -> PyTree:
-    return jax.block_until_ready(program(*args))
+    def _marked(self, runs: np.ndarray) -> np.ndarray:
+        marks = np.zeros(len(self._table), bool)
+        marks[runs] = True
+        return marks

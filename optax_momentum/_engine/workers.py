@@ -1,6 +1,8 @@
-"""Threads that run under their caller's JAX settings."""
+"""Threads that run under their caller's JAX settings, and signals that wait their turn."""
 
 import contextlib
+import signal
+import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
@@ -23,17 +25,43 @@ _SETTINGS = (
 )
 
 
+def settings() -> tuple[Any, ...]:
+    """The caller's settings, on which a compiled program may depend."""
+    return tuple(setting.value for setting in _SETTINGS if setting is not jax.log_compiles)
+
+
+@contextlib.contextmanager
+def uninterrupted() -> Iterator[None]:
+    """Holds back Ctrl-C and SIGTERM until the block is done, so that records stay whole."""
+    heard: list[int] = []
+    with contextlib.ExitStack() as stack:
+        stack.callback(lambda: [signal.raise_signal(number) for number in heard])
+        if threading.current_thread() is threading.main_thread():
+            for number in (signal.SIGINT, signal.SIGTERM):
+                if callable(handler := signal.getsignal(number)):
+                    signal.signal(number, lambda number, _: heard.append(number))
+                    stack.callback(signal.signal, number, handler)
+        yield
+
+
+def at_once(function: Callable[..., Any], *args: Any) -> "Future[Any]":
+    """A `Submit` for calls that only give a device work, and so need no thread."""
+    future: Future[Any] = Future()
+    future.set_result(function(*args))
+    return future
+
+
 @contextlib.contextmanager
 def workers(count: int) -> Iterator[Submit]:
     """Yields `submit(function, *args)`.
 
     The caller only waits on futures, and leaving drops what is queued, so Ctrl-C is prompt.
     """
-    settings: list[tuple[Any, Any]] = [(setting, setting.value) for setting in _SETTINGS]
+    values: list[tuple[Any, Any]] = [(setting, setting.value) for setting in _SETTINGS]
 
     def inherit(function: Callable[..., Any], *args: Any) -> Any:
         with contextlib.ExitStack() as stack:
-            for setting, value in settings:
+            for setting, value in values:
                 stack.enter_context(setting(value))
             return function(*args)
 

@@ -2,14 +2,21 @@
 
 import math
 import numbers
-from collections.abc import Iterable
-from typing import Any
+from collections.abc import Iterable, Sized
+from typing import Any, Literal
 
+import jax
 import numpy as np
 
-from optax_momentum._engine.job import Mode
+from optax_momentum._checks import check_seed, format_bytes, whole_number
+from optax_momentum._engine.memory import host_bytes
 from optax_momentum._engine.plan import Plan
-from optax_momentum._training.problem import check_seed, whole_number
+from optax_momentum._programs.arrays import is_key
+
+Mode = Literal["min", "max"]
+
+TABLE_BYTES = 120  # For each run: its status, counts and indices, and copies on the way out.
+_SEED_BYTES = 2000  # For each seed: its digests, and what reads its batches.
 
 
 def check_mode(metric: str, mode: Mode | None) -> Mode:
@@ -39,12 +46,45 @@ def check_amount(name: str, value: Any, unit: str) -> None:
         raise ValueError(f"{name} must be a number of {unit}, but is {value!r}.")
 
 
-def read_seeds(seeds: Any) -> tuple[int, ...]:
-    if seeds is None:
-        return (0,)
-    if not isinstance(seeds, Iterable) or getattr(seeds, "shape", None) == ():
-        return tuple(range(whole_number("seeds, as a count,", seeds, 1)))
+def read_length(steps: Any, epochs: Any) -> tuple[int | None, float | None]:
+    if (steps is None) == (epochs is None):
+        raise TypeError("Give exactly one of steps and epochs.")
+    if epochs is None:
+        return whole_number("steps", steps, 1), None
+    if (
+        isinstance(epochs, bool)
+        or not isinstance(epochs, numbers.Real)
+        or not 0 < epochs < math.inf
+    ):
+        raise ValueError(f"epochs must be a number above 0, but is {epochs!r}.")
+    return None, float(epochs)
+
+
+def read_seeds(seeds: Any, cells: int) -> tuple[int, ...]:
+    """Refuses at once more runs than there could be room for, with this many cells."""
+    if isinstance(seeds, jax.Array) and (
+        is_key(seeds) or (seeds.dtype, seeds.shape[-1:]) == (np.uint32, (2,))
+    ):
+        raise TypeError(
+            "seeds is a PRNG key, but must be a count or a list of whole numbers. For the key of "
+            "42, pass seeds=[42]."
+        )
+    if seeds is None or not isinstance(seeds, Iterable) or getattr(seeds, "shape", None) == ():
+        seeds = range(1 if seeds is None else whole_number("seeds, as a count,", seeds, 1))
+    count = len(seeds) if isinstance(seeds, Sized) else 1
+    check_room(cells * count, TABLE_BYTES + _SEED_BYTES // max(1, cells), {})
     listed = tuple(check_seed("Each of seeds", seed) for seed in seeds)
     if not listed or len(set(listed)) < len(listed):
         raise ValueError(f"seeds must list one or more distinct seeds, but is {list(listed)}.")
     return listed
+
+
+def check_room(runs: int, each: int, extras: dict[str, int]) -> None:
+    """`extras` has the further bytes of each run, by what would spare them."""
+    if (size := runs * (each + sum(extras.values()))) > 2**26 and size > (free := host_bytes()):
+        fixes = [f"{fix} ({format_bytes(runs * more)})" for fix, more in extras.items() if more]
+        raise MemoryError(
+            f"The result of {runs:,} runs would take {format_bytes(size)}, but only "
+            f"{format_bytes(free)} is free. To shrink it, "
+            f"{', or '.join([*fixes, 'use fewer cells or seeds'])}."
+        )

@@ -1,36 +1,52 @@
-"""`sweep`: every cell of a grid on one problem."""
+"""`sweep`: every cell of a grid."""
 
+import contextlib
+import dataclasses
+import json
 import os
-from collections.abc import Iterable, Mapping
+import warnings
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, Literal
 
-from optax_momentum._cells.grid import read_grid
-from optax_momentum._engine.devices import Devices
-from optax_momentum._engine.driver import drive
-from optax_momentum._engine.job import Job, Mode, Request
+import numpy as np
+
+from optax_momentum._cells import identity
+from optax_momentum._cells.families import Catalogue, Family
+from optax_momentum._cells.reading import Grid, count_cells
+from optax_momentum._cells.recipe import Factory, Recipe, Subject
+from optax_momentum._checks import whole_number
+from optax_momentum._engine.devices import Devices, without_mesh
 from optax_momentum._engine.plan import Plan
+from optax_momentum._engine.population import Keep, Population
+from optax_momentum._engine.table import COMPLETE, PENDING
 from optax_momentum._entry.arguments import (
+    Mode,
     check_amount,
     check_eval_history,
     check_mode,
     check_plan,
+    read_length,
     read_seeds,
 )
-from optax_momentum._entry.collect import to_result
+from optax_momentum._entry.carrying import ROUNDING, Earlier, to_arrays
+from optax_momentum._entry.collect import Collector, check_names
+from optax_momentum._entry.points import choose_points
+from optax_momentum._entry.watch import Watch
 from optax_momentum._results.result import Result
-from optax_momentum._rule import sgd_momentum
+from optax_momentum._search.halving import run_sheet
 from optax_momentum._search.pruning import Pruning
-from optax_momentum._store.checkpoint import Checkpoint
-from optax_momentum._training.optimizer import Factory
-from optax_momentum._training.problem import Problem, check_problem, whole_number
+from optax_momentum._search.sheet import Goal, Sheet
+from optax_momentum._store.folder import Folder
 
 
+@without_mesh()
 def sweep(
-    problem: Problem,
-    grid: Mapping[str, Any] | Iterable[Mapping[str, Any]],
+    problem: Subject | Factory,
+    grid: Grid,
     *,
-    steps: int,
-    optimizer: Factory = sgd_momentum,
+    steps: int | None = None,
+    epochs: float | None = None,
+    optimizer: Factory | Mapping[str, Factory] | None = None,
     seeds: int | Iterable[int] | None = None,
     history: int | None = None,
     eval_history: bool | int = False,
@@ -38,6 +54,8 @@ def sweep(
     mode: Mode | None = None,
     keep: Literal["best", "all"] = "best",
     prune: bool | Pruning = False,
+    start: Result | None = None,
+    callback: Callable[[Result], object] | None = None,
     checkpoint: str | os.PathLike[str] | None = None,
     checkpoint_every: float = 60,
     devices: Any = None,
@@ -45,25 +63,29 @@ def sweep(
     plan: Plan | None = None,
     progress: bool | None = None,
 ) -> Result:
-    """Trains `problem` with `optimizer(**cell)` for every cell of `grid`.
+    """Trains every cell of `grid`, as if its values had been passed to the functions that name them.
 
-    On one seed, all cells start from the same parameters and see the same batches and keys. A run
-    that diverges is a result, not an error.
+    On one seed, all cells see the same batches and keys. A run that diverges is a result, not an
+    error.
 
     Args:
-        problem: What to train.
+        problem: A `Problem`, or a function of axes that returns a `Problem` or a `Training`.
         grid: A dict of axes, whose product is the cells; or a list of dicts, one a cell.
         steps: The length of each run.
-        optimizer: A function from a cell's values to any Optax transformation.
+        epochs: Its length in passes over the data, in the place of `steps`.
+        optimizer: A function of axes that returns any Optax transformation, or a dict of those by
+            name. By default it is `sgd_momentum`.
         seeds: A count or a list, which adds a `seed` dimension. By default the seed is 0.
         history: The most points to keep of each training curve. By default it is 100, or as many
             as fit in 64 MB.
         eval_history: Whether to score every run at each of those points too, or at how many of
             the last.
-        metric: The score that picks the winner: `"loss"`, or a name from the problem's `evaluate`.
+        metric: The score that picks the winner: `"loss"`, or a name from `evaluate`.
         mode: Whether the `"min"` or the `"max"` wins. Any metric but the loss needs it.
         keep: Whose parameters to keep: the `"best"` run's, or `"all"` for `result.run`.
         prune: Whether, or how, to stop unpromising cells early.
+        start: An earlier result to carry on. Only what it lacks is run.
+        callback: Called between segments with the result so far. A true return ends the sweep.
         checkpoint: A folder from which the same call carries on after it was stopped.
         checkpoint_every: The seconds between checkpoints.
         devices: Some of `jax.devices()`. By default it is all of them.
@@ -74,33 +96,162 @@ def sweep(
 
     Example:
         >>> problem = om.Problem(lambda theta: theta**2 / 2, 1.0)
-        >>> result = sweep(problem, {"learning_rate": [0.1, 10], "momentum": 0.9}, steps=200)
+        >>> result = om.sweep(problem, {"learning_rate": [0.1, 10], "momentum": 0.9}, steps=200)
         >>> result.best.hyperparams
         {'learning_rate': 0.1, 'momentum': 0.9}
     """
-    check_problem(problem)
+    recipe = Recipe(problem, optimizer, *read_length(steps, epochs))
     if keep not in ("best", "all"):
         raise ValueError(f"keep must be 'best' or 'all', but is {keep!r}.")
     if not isinstance(prune, bool | Pruning):
         raise TypeError(f"prune must be True, False or an om.Pruning, but is {prune!r}.")
+    if not isinstance(start, Result | None):
+        raise TypeError(f"start must be a result of om.sweep, but is a {type(start).__name__}.")
     if memory is not None:
         check_amount("memory", memory, "bytes, such as 2e9")
     check_amount("checkpoint_every", checkpoint_every, "seconds")
-    request = Request(
-        problem=problem,
-        cells=read_grid(grid, optimizer),
-        optimizer=optimizer,
-        steps=whole_number("steps", steps, 1),
-        seeds=read_seeds(seeds),
-        history=None if history is None else whole_number("history", history, 0),
-        eval_history=check_eval_history(eval_history),
-        metric=metric,
-        mode=check_mode(metric, mode),
-        keep=keep,
-        pruning=Pruning() if prune is True else prune or None,
+    history = None if history is None else whole_number("history", history, 0)
+    eval_history, goal = check_eval_history(eval_history), Goal(metric, check_mode(metric, mode))
+    pruning, plan = Pruning() if prune is True else prune or None, check_plan(plan)
+    watch, where = Watch(callback, progress, checkpoint_every), Devices(devices, plan.chunked)
+    listed, cells = read_seeds(seeds, count_cells(grid)), recipe.read(grid)
+    options = {
+        "steps": recipe.steps,
+        "epochs": recipe.epochs,
+        "history": history,
+        "eval_history": eval_history,
+        "metric or mode": list(goal),
+        "prune": pruning and [float(x) for x in dataclasses.astuple(pruning)],
+    }
+    with contextlib.ExitStack() as stack:
+        folder = None if checkpoint is None else Folder(checkpoint)
+        with where.together():
+            if folder and where.leader:
+                stack.enter_context(folder)
+        stored = folder and folder.read()
+        record = stored or (start and start._record)
+        earlier = record and Earlier(record, stored and checkpoint, cells, listed, options)
+
+        catalogue = Catalogue(recipe, listed)
+        placed = catalogue.place(cells)
+        variants = [group.variant for group in placed]
+        for variant in variants:
+            check_names(variant, list(cells.axes), metric, bool(eval_history), bool(pruning))
+        timeline = choose_points(
+            variants,
+            cells.size * len(listed),
+            history,
+            eval_history,
+            keep == "all",
+            bool(epochs),
+            earlier,
+        )
+        digests = identity.identify(catalogue.tracer, variants, listed)
+        if where.distributed:
+            _check_processes_agree(
+                where, identity.with_marks(digests, variants), cells, options, stored, checkpoint
+            )
+        if earlier:
+            earlier.check(catalogue.tracer, cells, listed)
+
+        population = stack.enter_context(
+            Population(where, plan, memory, metric, len(timeline.points))
+        )
+        sheet = Sheet(population, cells, placed, listed, timeline, goal)
+        collector = Collector(sheet, recipe, seeds is not None, bool(pruning))
+        rungs, plans = {}, {}
+        if earlier:
+            rungs, collector.plan = earlier.restore(sheet), earlier.trials.facts.plan
+            plans, collector.notes = _resumed_plans(earlier, sheet, plan)
+        wanted = sheet.keep_all if keep == "all" else sheet.keep_best
+
+        def work() -> None:
+            sheet.prepare(plans)
+            run_sheet(sheet, wanted, pruning, rungs)
+            _replay_missing(sheet, wanted, plans)
+
+        def so_far(whole: bool) -> Result:
+            states = population.snapshot() if whole else population.held
+            used = [population.plans.get(family) or plans.get(family) for family in sheet.families]
+            notes = {
+                "identity": identity.with_marks(digests, variants),
+                "options": options,
+                "plans": [p and {name: getattr(p, name) for name in ROUNDING} for p in used],
+            }
+            return collector.result(states, notes, to_arrays(sheet, rungs))
+
+        def save(result: Result) -> None:
+            with where.together():
+                if folder and where.leader:
+                    folder.write(result._record)
+
+        result: Result = watch.run(population, work, so_far, save if folder else None)
+        if folder and not stored and not population.table.spent:  # It is all from `start`.
+            save(result)
+        return result
+
+
+def _replay_missing(sheet: Sheet, keep: Keep, plans: Mapping[Family, Plan]) -> None:
+    """A sweep that has grown may have a winner whose parameters were not kept at the time."""
+    table, population = sheet.table, sheet.population
+    held = np.concatenate([np.zeros(0, int), *(held.runs for held in population.held)])
+    if (
+        missing := np.setdiff1d(keep(sheet.order[table.status[sheet.order] == COMPLETE]), held)
+    ).size:
+        table.status[missing] = PENDING
+        sheet.prepare(plans)
+        population.advance(missing, keep)
+
+
+def _resumed_plans(
+    earlier: Earlier, sheet: Sheet, wanted: Plan
+) -> tuple[dict[Family, Plan], list[str]]:
+    """The stored plans, unless the user or the hardware calls for others, and notes if so."""
+    plans, here, there = (
+        earlier.plans(sheet),
+        str(sheet.population.devices),
+        earlier.trials.facts.device,
     )
-    plan, where = check_plan(plan), Devices(devices)
-    store = None if checkpoint is None else Checkpoint(checkpoint, checkpoint_every)
-    job = Job(request)
-    outcome = drive(job, where, plan=plan, memory=memory, checkpoint=store, progress=progress)
-    return to_result(job, outcome, seeded=seeds is not None)
+    notes = [f"on {here} from a sweep made on {there}"] * (here != there)
+    if any(wanted.over(plan) != plan.over(wanted) for plan in plans.values()):
+        plans, notes = {}, [*notes, "with another plan than before"]
+    if ("cpu" in here) != ("cpu" in there):
+        plans = {}
+    notes = [f"Resumed {n}: the result may differ from an unbroken run by rounding." for n in notes]
+    for note in notes:
+        warnings.warn(note, stacklevel=4)
+    return plans, notes
+
+
+def _check_processes_agree(
+    devices: Devices, digests: Any, cells: Any, options: Any, stored: Any, checkpoint: Any
+) -> None:
+    """Otherwise cells on different hosts would not be paired, and nothing would show it."""
+    supplies = digests["supplies"]
+    seeds: Sequence[Any] = [seed for supply in supplies for seed in supply["seeds"].values()]
+    parts = {
+        "grid": [
+            cells.axes.keys(),
+            *(x.tolist() for x in cells.axes.values() if x.dtype != object),
+        ],
+        "options": [options, list(supplies[0]["seeds"])],
+        "functions": [variant["programs"] for variant in digests["variants"]],
+        "data": [(supply["data"], supply["marks"]) for supply in supplies],
+        "eval_data": [
+            [supply["eval_data"] for supply in supplies],
+            [s["eval_data"] for s in seeds],
+        ],
+        "starting point": [seed["origin"] for seed in seeds],
+        "checkpoint folder": [
+            checkpoint is None or os.path.basename(checkpoint),
+            stored and int(stored.dataset["steps_run"].sum()),
+        ],
+    }
+    if differing := [
+        n for n, part in parts.items() if not devices.alike(json.dumps(part, default=str))
+    ]:
+        raise ValueError(
+            f"The processes differ in their {', '.join(differing)}. Each must make the same call "
+            "on the whole of the same data, and see the same folder: seed what is random, and do "
+            "not shard the data."
+        )

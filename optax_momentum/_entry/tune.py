@@ -1,37 +1,40 @@
 """`tune`: a good learning rate and momentum with no grid, from a few small sweeps."""
 
-import dataclasses
-import functools
-import inspect
 import math
+from collections.abc import Iterable, Sequence
 from typing import Any
 
-import jax
 import numpy as np
 
-from optax_momentum._cells.grid import read_grid
-from optax_momentum._engine.job import Mode
-from optax_momentum._entry.arguments import check_mode
-from optax_momentum._entry.stages import back_off, explore, first_guess, probe
-from optax_momentum._entry.sweep import sweep
+from optax_momentum._cells.families import Catalogue
+from optax_momentum._cells.recipe import Factory, Recipe, Subject
+from optax_momentum._checks import check_seed, whole_number
+from optax_momentum._engine.devices import Devices, without_mesh
+from optax_momentum._engine.plan import Plan
+from optax_momentum._engine.population import Population
+from optax_momentum._entry.arguments import Mode, check_mode
+from optax_momentum._entry.collect import Collector, check_names
+from optax_momentum._entry.watch import Watch
+from optax_momentum._results.concat import concat
+from optax_momentum._results.result import Result
 from optax_momentum._results.tuning import Tuning
-from optax_momentum._rule import sgd_momentum
 from optax_momentum._search.pattern import Search, as_cell
-from optax_momentum._training.leaves import is_key
-from optax_momentum._training.optimizer import Factory
-from optax_momentum._training.problem import Problem, check_problem, check_seed, whole_number
+from optax_momentum._search.sheet import DEFAULT_POINTS, Goal, Sheet, Timeline, spaced
+from optax_momentum._search.stages import Cell, back_off, explore, first_guess, probe
+from optax_momentum._training.problem import Problem
 
 _LEAST_BUDGET = 10
 _PROBE_SHARE, _FINAL_SHARE = 0.1, 0.47  # Of the budget.
 
 
+@without_mesh()
 def tune(
-    problem: Problem,
+    problem: Subject | Factory,
     *,
     steps: int,
     budget: int = 60,
     seed: int = 0,
-    optimizer: Factory = sgd_momentum,
+    optimizer: Factory | None = None,
     metric: str = "loss",
     mode: Mode | None = None,
     devices: Any = None,
@@ -51,58 +54,64 @@ def tune(
         optimizer: A function of `learning_rate` and `momentum` that returns a transformation.
         metric: As for `sweep`, and so are `mode`, `devices`, `memory` and `progress`.
     """
-    check_problem(problem)
     steps, seed = whole_number("steps", steps, 1), check_seed("seed", seed)
-    budget, mode = whole_number("budget", budget, _LEAST_BUDGET), check_mode(metric, mode)
-    _check_optimizer(optimizer)
-    run = functools.partial(
-        sweep,
-        problem,
-        optimizer=optimizer,
-        metric=metric,
-        mode=mode,
-        devices=devices,
-        memory=memory,
-        progress=progress,
+    budget, goal = (
+        whole_number("budget", budget, _LEAST_BUDGET),
+        Goal(metric, check_mode(metric, mode)),
     )
-    left = budget * steps
-    probes, rate = probe(run, first_guess(problem, seed), steps, seed, _PROBE_SHARE * left)
-    left -= probes.steps_spent
-    # With the probes' tile, every later sweep reuses their compiled programs.
-    run = functools.partial(run, plan=dataclasses.replace(probes.plan, threads=None, wave=None))
+    recipe, watch = Recipe(problem, optimizer, steps), Watch(None, progress)
+    fresh = (
+        (seed + 1 + np.random.default_rng(seed).choice(2**31, budget, replace=False)) % 2**32
+    ).tolist()
+    catalogue = Catalogue(recipe, [seed])
+    variant = catalogue.place(recipe.read({"learning_rate": 0.1, "momentum": 0.9}))[0].variant
+    check_names(variant, ["learning_rate", "momentum"], metric, False, False)
+    source, found = variant.staged.source, []
+    guess = first_guess(source, seed) if isinstance(source, Problem) else 0.1
 
-    lucky = _depends_on_seed(problem)
-    # Finalists differ by less than their luck does, so more seeds do more good than more places.
-    places = max(2, round(math.sqrt(_FINAL_SHARE * budget / 1.75))) if lucky else 2
-    seeds = int(_FINAL_SHARE * budget / places) if lucky else 1
-    short = max(min(steps // 5, 10), steps // 30) if lucky else 0
-    search = Search(rate, steps, (left - places * seeds * (short + steps)) // steps, lucky)
-    trials = explore(run, search, problem, steps, seed)
-    left -= trials.steps_spent
+    with Population(Devices(devices), Plan(), memory, metric, DEFAULT_POINTS) as population:
+        collectors: dict[Sheet, Collector] = {}
+        results: dict[Sheet, Result] = {}
 
-    fresh = (seed + 1 + np.random.default_rng(seed).choice(2**31, seeds, replace=False)) % 2**32
-    cells, checks = list(map(as_cell, search.finalists(places))), None
-    if short:  # If finalists need lower rates, finding them may cost the final two of its seeds.
-        allowance = left - places * max(2, seeds - 2) * steps
-        checks, cells = back_off(run, cells, short, fresh, allowance)
-        left -= checks.steps_spent
-    finalists, _ = back_off(run, cells, steps, fresh[: left // (len(cells) * steps)], left)
-    return Tuning(probes, trials, checks, finalists, budget * steps)
+        def run(cells: Iterable[Cell], steps: int, seeds: Sequence[int], scored: int = 0) -> Sheet:
+            grid = recipe.read(list(cells))
+            timeline = Timeline(spaced(0, steps, DEFAULT_POINTS), scored, last=steps)
+            sheet = Sheet(population, grid, catalogue.place(grid), list(seeds), timeline, goal)
+            collectors[sheet] = Collector(sheet, recipe, seeded=True)
+            sheet.prepare()
+            population.advance(sheet.order, sheet.keep_best)
+            results[sheet] = collectors[sheet].result(population.held)
+            return sheet
 
+        def work() -> None:
+            probes, rate = probe(run, guess, steps, seed, _PROBE_SHARE * budget * steps)
+            lucky, table = variant.depends_on_seed, population.table
+            # Finalists differ by less than their luck does, so seeds do more good than places.
+            places = max(2, round(math.sqrt(_FINAL_SHARE * budget / 1.75))) if lucky else 2
+            seeds = int(_FINAL_SHARE * budget / places) if lucky else 1
+            short = max(min(steps // 5, 10), steps // 30) if lucky else 0
+            left = budget * steps - table.spent
+            search = Search(rate, steps, (left - places * seeds * (short + steps)) // steps, lucky)
+            trials = explore(
+                run, search, variant.noisy and not variant.scoring.rereads, steps, seed
+            )
+            cells, checks = list(map(as_cell, search.finalists(places))), []
+            if short:  # Finding lower rates for the finalists may cost the final two of its seeds.
+                allowance = budget * steps - table.spent - places * max(2, seeds - 2) * steps
+                checks, cells = back_off(run, cells, short, fresh[:seeds], allowance)
+            left = budget * steps - table.spent
+            finalists, _ = back_off(
+                run, cells, steps, fresh[: min(seeds, left // (len(cells) * steps))], left
+            )
+            found.extend(
+                concat([results[s] for s in x]) if x else None
+                for x in (probes, trials, checks, finalists)
+            )
 
-def _check_optimizer(optimizer: Factory) -> None:
-    cell = {"learning_rate": 0.1, "momentum": 0.9}
-    if callable(optimizer):
-        try:
-            inspect.signature(optimizer).bind(**cell)
-        except TypeError as error:
-            raise ValueError(
-                f"tune calls optimizer(learning_rate=..., momentum=...), but: {error}. Wrap it in "
-                "a function of just those two."
-            ) from None
-    read_grid(cell, optimizer)
-
-
-def _depends_on_seed(problem: Problem) -> bool:
-    has_keys = problem.stateful and any(map(is_key, jax.tree.leaves(problem.params)))
-    return problem.noisy or problem.init is not None or has_keys
+        tuned: Tuning = watch.run(
+            population,
+            work,
+            lambda _: found and Tuning(*found, budget * steps),
+            total=budget * steps,
+        )
+        return tuned

@@ -1,11 +1,13 @@
 """When two programs are the same: in all but their constants, or in those too."""
 
 import enum
-from collections.abc import Callable, Hashable, Mapping
+import weakref
+from collections.abc import Callable, Hashable, Mapping, MutableMapping
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
+from jax.tree_util import keystr
 
 from optax_momentum._programs.arrays import PyTree, digest
 from optax_momentum._programs.program import Body, Program, Var, from_jaxpr, walk
@@ -37,7 +39,16 @@ class _Itself:
         return isinstance(other, _Itself) and self.value is other.value
 
 
+_known: MutableMapping[Program, Skeleton] = weakref.WeakKeyDictionary()
+
+
 def skeleton(program: Program) -> Skeleton:
+    if program not in _known:
+        _known[program] = _skeleton(program)
+    return _known[program]
+
+
+def _skeleton(program: Program) -> Skeleton:
     numbers: dict[Var, int] = {}
     opaque: list[Hashable] = []
     contexts: dict[Any, str] = {}
@@ -68,7 +79,10 @@ def skeleton(program: Program) -> Skeleton:
         return [*lines, read(body.outvars)]
 
     lines = [define([constant.var for constant in program.constants]), outline(program.body)]
-    trees = jax.tree.structure((program.inputs, program.outputs))
+    # The classes in a tree may print an address, so only its paths count.
+    trees = [
+        keystr(path) for path, _ in jax.tree.leaves_with_path((program.inputs, program.outputs))
+    ]
     return Skeleton(digest(f"{lines}{trees}"), tuple(opaque))
 
 

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from optax_momentum._cells.grid import EFFECTIVE, Cells, label, labels
+from optax_momentum._cells.grid import EFFECTIVE, Cells, identity, label, labels, plain
 from optax_momentum._search import ranking
 
 if TYPE_CHECKING:
@@ -37,12 +37,21 @@ class Facts:
     versions: dict[str, str]
     notes: list[str]
     bad_data: list[str] = dataclasses.field(default_factory=list)
+    epochs: float | None = None
+    noisy_scores: bool = False
+    ignored: dict[str, list[str]] = dataclasses.field(default_factory=dict)
+
+    @property
+    def unit(self) -> str:
+        """The name of the curves' dimension."""
+        return "step" if self.epochs is None else "epoch"
 
     def to_attrs(self) -> dict[str, Any]:
         """netCDF holds strings and integers as they are; the rest goes as JSON."""
         fields = dataclasses.asdict(self).items()
         return {
-            k: v if type(v) in (str, int) else json.dumps(v, ensure_ascii=False) for k, v in fields
+            k: v if type(v) in (str, int) and k != "epochs" else json.dumps(v, ensure_ascii=False)
+            for k, v in fields
         }
 
     @classmethod
@@ -80,9 +89,9 @@ def build_dataset(
     if seeds is not None:
         dims, shape, coords["seed"] = [*dims, "seed"], (*shape, len(seeds)), np.array(seeds)
     if len(points):
-        coords["step"] = points
+        coords[facts.unit] = points
     data = {
-        name: ([*dims, *["step"][: values.ndim - 2]], values.reshape(*shape, *values.shape[2:]))
+        name: ([*dims, *[facts.unit][: values.ndim - 2]], values.reshape(*shape, *values.shape[2:]))
         for name, values in variables.items()
     }
     return xarray.Dataset(data, coords, facts.to_attrs())
@@ -101,9 +110,8 @@ class Trials:
     def __init__(self, dataset: "xarray.Dataset") -> None:
         self.dataset, self.facts = dataset, Facts.from_attrs(dataset.attrs)
         self.seeds: list[int] = dataset["seed"].values.tolist() if "seed" in dataset.dims else [0]
-        self.points: np.ndarray = (
-            dataset["step"].values if "step" in dataset.dims else np.zeros(0, int)
-        )
+        unit = self.facts.unit
+        self.points: np.ndarray = dataset[unit].values if unit in dataset.dims else np.zeros(0, int)
 
     @functools.cached_property
     def cells(self) -> Cells:
@@ -112,7 +120,7 @@ class Trials:
 
     def __getitem__(self, name: str) -> np.ndarray:
         variable = self.dataset[name]
-        curve = (len(self.points),) if "step" in variable.dims else ()
+        curve = (len(self.points),) if self.facts.unit in variable.dims else ()
         return variable.values.reshape(-1, len(self.seeds), *curve)
 
     @functools.cached_property
@@ -207,8 +215,8 @@ class Trials:
                 raise ValueError(
                     f"{name!r} is not an axis of this sweep, which has {self.facts.axes}."
                 )
-            axis = self.cells.axes[name]
-            hits = np.array([x == value for x in axis.tolist()])
+            axis, wanted = self.cells.axes[name], identity(plain(value))
+            hits = np.array([identity(x) == wanted for x in axis.tolist()])
             if not hits.any() and axis.dtype.kind == "f" and not isinstance(value, str):
                 hits = np.isclose(axis, value, rtol=1e-3, atol=0)
                 if hits.sum() > 1:

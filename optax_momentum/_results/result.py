@@ -1,28 +1,33 @@
 """The result of a sweep."""
 
+import dataclasses
 import functools
+import math
 import os
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from optax_momentum._cells.recipe import Recipe
 from optax_momentum._engine.plan import Plan
+from optax_momentum._programs.arrays import PyTree
 from optax_momentum._results import report
 from optax_momentum._results.curves import draw_history
 from optax_momentum._results.dataset import Trials
 from optax_momentum._results.failures import no_winner
 from optax_momentum._results.findings import Finding
 from optax_momentum._results.maps import draw_map
-from optax_momentum._results.run import Model, Run
+from optax_momentum._results.model import Model, fits, read_like
+from optax_momentum._results.run import Run, Unsaved, by_kind
+from optax_momentum._search.sheet import as_steps
 from optax_momentum._store import files
+from optax_momentum._store.record import Record
 
 if TYPE_CHECKING:
-    import xarray
+    import pandas
     from matplotlib.axes import Axes
     from matplotlib.figure import Figure
-
-Models = Callable[[int, int], Model | None]  # From the indices of a cell and a seed.
 
 
 class Result:
@@ -32,9 +37,12 @@ class Result:
         dataset: The scores, statuses and curves, as an `xarray.Dataset` over the grid's axes.
     """
 
-    def __init__(self, dataset: "xarray.Dataset", models: Models | None = None) -> None:
-        self.dataset = dataset
-        self._trials, self._models = Trials(dataset), models
+    def __init__(
+        self, record: Record, recipe: Recipe | None = None, like: dict[str, PyTree] | None = None
+    ) -> None:
+        self.dataset = record.dataset
+        self._record, self._trials = record, Trials(record.dataset)
+        self._recipe, self._like = Unsaved(recipe), like or {}
 
     @functools.cached_property
     def best(self) -> Run:
@@ -57,7 +65,7 @@ class Result:
 
     @property
     def steps_spent(self) -> int:
-        """The training steps taken by all runs together."""
+        """The training steps that the call took, over all runs."""
         return self._trials.facts.steps_spent
 
     def run(self, *, seed: int | None = None, **cell: Any) -> Run:
@@ -70,6 +78,15 @@ class Result:
             raise ValueError(f"{len(found)} cells match. Give each of {self._trials.facts.axes}.")
         index = 0 if seed is None else seeds.index(seed)
         return self._run(int(found[0]), index, slice(index, index + 1))
+
+    def to_dataframe(self) -> "pandas.DataFrame":
+        """One row for each run: its axes, seed, status and scores."""
+        trials, facts = self._trials, self._trials.facts
+        flat = self.dataset.drop_dims(facts.unit, errors="ignore")
+        frame = flat.to_dataframe(list(flat["status"].dims)).reset_index()
+        frame = frame if "seed" in frame else frame.assign(seed=trials.seeds[0])
+        first = [*facts.axes, "seed", "status", *facts.scores]
+        return frame[first + [name for name in frame if name not in first]]
 
     def plot(
         self,
@@ -111,35 +128,61 @@ class Result:
         return draw_history(self._trials, ax, cells, curve)
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Writes the dataset as netCDF, atomically. No run's parameters are saved."""
-        files.write(self.dataset, path)
+        """Writes the dataset and every run that was kept to one netCDF file, atomically."""
+        files.write(dataclasses.replace(self._record, dataset=self.dataset), path)
 
     def __repr__(self) -> str:
         return report.render(self.findings.values())
 
     def _run(self, cell: int, seed: int, scored: slice) -> Run:
-        trials = self._trials
-        names = trials.facts.scores
+        trials, facts = self._trials, self._trials.facts
         curves = {
-            n: f"eval_{n}"
-            for n in names
-            if "step" in getattr(self.dataset.get(f"eval_{n}"), "dims", ())
+            str(n): trials[str(n)][cell, seed]
+            for n, x in self.dataset.items()
+            if facts.unit in x.dims
         }
+        points, steps = trials.points, facts.steps
+        if facts.epochs is not None:
+            pace = trials["steps_per_epoch"][cell, seed]
+            points, steps = as_steps(points, pace), math.ceil(facts.epochs * pace - 1e-6)
+        recipe = self._recipe.value or (Recipe(lambda: None) if facts.default_optimizer else None)
+        values = trials.hyperparams(cell)
         return Run(
             status=str(trials["status"][cell, seed]),
             step=int(trials["steps_run"][cell, seed]),
             seed=trials.seeds[seed],
-            scores={name: float(trials[name][cell, scored].mean()) for name in names},
-            history=trials["history"][cell, seed] if "history" in self.dataset else np.zeros(0),
-            history_steps=trials.points,
-            eval_history={name: trials[curve][cell, seed] for name, curve in curves.items()},
-            hyperparams=trials.hyperparams(cell),
+            scores={name: float(trials[name][cell, scored].mean()) for name in facts.scores},
+            history_steps=points,
+            **by_kind(curves),
+            hyperparams=values,
             cell={"cell": cell} if "cell" in self.dataset.dims else trials.cells.values(cell),
-            untrained=tuple(trials.facts.untrained),
-            _model=self._models(cell, seed) if self._models else None,
+            untrained=tuple(facts.untrained),
+            _model=self._model(cell, seed),
+            _optimizer=Unsaved(recipe and functools.partial(recipe.make_optimizer, values, steps)),
         )
 
+    def _model(self, cell: int, seed: int) -> Model | None:
+        if "run" in self._record.arrays:  # Some cells share their runs.
+            cell = self._record.arrays["run"][cell]
+        for stack in self._record.stacks:
+            if (found := np.flatnonzero((stack.cells == cell) & (stack.seeds == seed))).size:
+                return Model(stack, int(found[0]), self._like if fits(stack, self._like) else None)
+        return None
 
-def load(path: str | os.PathLike[str]) -> Result:
-    """Reads what `result.save` wrote. It has the report and pictures, but no run's parameters."""
-    return Result(files.read(path))
+
+def load(path: str | os.PathLike[str], like: PyTree = None) -> Result:
+    """Reads what `result.save` wrote, or a checkpoint folder.
+
+    Args:
+        path: A file or a folder, or a URL of one.
+        like: Parameters of the tree that was trained, a `(params, state)` pair, or a `Training`'s
+            state. Runs then give theirs in those types, and otherwise as nested dicts and lists.
+
+    Example:
+        >>> problem = om.Problem(lambda p: p["w"] ** 2, {"w": 1.0})
+        >>> om.sweep(problem, {"learning_rate": 0.5, "momentum": 0}, steps=3).save("sweep.nc")
+        >>> print(om.load("sweep.nc").best.params["w"])
+        0.0
+    """
+    record = files.read(path)
+    return Result(record, like=None if like is None else read_like(record.stacks, like))

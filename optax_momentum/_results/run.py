@@ -4,18 +4,20 @@ import dataclasses
 from typing import Any, NamedTuple
 
 import numpy as np
+import optax
 
-from optax_momentum._training.leaves import Arrays
-from optax_momentum._training.problem import PyTree
+from optax_momentum._programs.arrays import PyTree
+from optax_momentum._results.model import Model
 
 
-class Model(NamedTuple):
-    """All that is needed to use a run or to carry it on."""
+class Unsaved:
+    """Holds a value that is left out of a pickle, as a user's function must be."""
 
-    params: PyTree
-    state: PyTree
-    opt_state: PyTree
-    masters: Arrays  # The trained leaves in at least float32.
+    def __init__(self, value: Any = None) -> None:
+        self.value = value
+
+    def __reduce__(self) -> tuple[type, tuple[()]]:
+        return Unsaved, ()
 
 
 class Path(NamedTuple):
@@ -34,19 +36,20 @@ class Run:
     """One optimizer's run on one problem.
 
     Attributes:
-        status: `"complete"`, `"diverged"` or `"pruned"`.
+        status: `"complete"`, `"diverged"`, `"pruned"`, or `"pending"` if it was interrupted.
         step: How many updates the parameters have had.
         seed: The seed of its starting point, batches and keys.
         scores: The final `"loss"` and each name from `evaluate`; NaN unless it completed.
         history: The training loss at each of `history_steps`.
         history_steps: How many updates had been made at each point of `history`.
+        train_history: Each other scalar of a step, or of a loss's aux, at each of `history_steps`.
         eval_history: Each score at each of `history_steps`, if that was asked for.
-        hyperparams: From a sweep, the arguments that its optimizer was built with.
+        hyperparams: From a sweep, the value of every axis.
         cell: From a sweep, its place in the dataset: `dataset.sel(run.cell)`.
         path: The parameters and velocity along the way, if that was asked for.
         gradient_cosines: The cosine between the gradient and the one before it, at each of
             `history_steps`, if `zigzag` was asked for.
-        untrained: The integer leaves of the parameters, which passed through.
+        untrained: The integer arrays in Equinox modules, which passed through.
     """
 
     status: str
@@ -55,6 +58,7 @@ class Run:
     scores: dict[str, float]
     history: np.ndarray
     history_steps: np.ndarray
+    train_history: dict[str, np.ndarray]
     eval_history: dict[str, np.ndarray]
     hyperparams: dict[str, Any] = dataclasses.field(default_factory=dict)
     cell: dict[str, Any] = dataclasses.field(default_factory=dict)
@@ -62,6 +66,7 @@ class Run:
     gradient_cosines: np.ndarray | None = None
     untrained: tuple[str, ...] = ()
     _model: Model | None = None
+    _optimizer: Unsaved = dataclasses.field(default_factory=Unsaved)
 
     @property
     def loss(self) -> float:
@@ -71,17 +76,29 @@ class Run:
     @property
     def params(self) -> PyTree:
         """The final parameters, in the tree and dtypes that were given."""
-        return model_of(self).params
+        if not model_of(self).has("params"):
+            raise AttributeError("A Training's run has no params of its own. Use its state.")
+        return model_of(self).part("params")
 
     @property
     def state(self) -> PyTree:
-        """The model's final state, or `None` unless the problem is stateful."""
-        return model_of(self).state
+        """A `Training`'s whole final state, or a stateful problem's, or else `None`."""
+        return model_of(self).part("state")
 
     @property
     def opt_state(self) -> PyTree:
         """The optimizer's final state."""
-        return model_of(self).opt_state
+        return model_of(self).part("opt_state")
+
+    @property
+    def optimizer(self) -> optax.GradientTransformation:
+        """The transformation that it was trained with."""
+        if self._optimizer.value is None:
+            raise AttributeError(
+                "This run has no optimizer at hand: it is of a Training, or of your own optimizer "
+                "and from a file, which holds no code. Build it from run.hyperparams."
+            )
+        return self._optimizer.value()
 
     @property
     def zigzag(self) -> float | None:
@@ -107,11 +124,20 @@ class Run:
         return f"Run({', '.join(listing)})"
 
 
+def by_kind(curves: dict[str, np.ndarray]) -> dict[str, Any]:
+    """A run's curves, by their names in a dataset, as the fields of a `Run`."""
+    fields: dict[str, Any] = {"history": curves.get("history", np.zeros(0))}
+    for kind in ("train_", "eval_"):
+        own = {name.removeprefix(kind): x for name, x in curves.items() if name.startswith(kind)}
+        fields[f"{kind}history"] = own
+    return fields
+
+
 def model_of(run: Run) -> Model:
     if run._model is None:
         raise AttributeError(
             "This run's parameters were not kept. A sweep keeps the winner's, or with keep='all' "
-            "those of every completed run; a result file keeps none. To train it again: "
-            "om.train(problem, optimizer(**run.hyperparams), steps=run.step, seed=run.seed)."
+            "those of every completed run. To train it again: "
+            "om.train(problem, run.optimizer, steps=run.step, seed=run.seed)."
         )
     return run._model

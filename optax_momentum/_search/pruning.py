@@ -4,9 +4,10 @@ import dataclasses
 import math
 
 import numpy as np
+from numpy.typing import ArrayLike
 
+from optax_momentum._checks import whole_number
 from optax_momentum._search.ranking import places
-from optax_momentum._training.problem import whole_number
 
 _LEAST_STEPS = 10
 _RESERVED = 32  # To cut deeper than this saves few steps, and loses slow starters.
@@ -43,11 +44,18 @@ class Pruning:
         return [step for step in halves if step >= earliest] or [earliest] * (earliest < steps)
 
     def losers(
-        self, rung: int, step: int, standings: np.ndarray, running: np.ndarray, momenta: np.ndarray
+        self,
+        rung: int,
+        step: ArrayLike,
+        standings: np.ndarray,
+        running: np.ndarray,
+        momenta: np.ndarray,
     ) -> np.ndarray:
         """The running cells to stop at the `rung`th rung, given each cell's standing there."""
         # Rounded, since 10 · (1 − 0.9) is a hair under 1.
-        judged = np.flatnonzero(running & (np.round(step * (1 - momenta), 5) >= self.grace))
+        judged = np.flatnonzero(
+            running & (np.round(np.multiply(step, 1 - momenta), 5) >= self.grace)
+        )
         room, waiting = len(standings) / 2 ** (rung + 1), running.sum() - len(judged)
         # Cells in their grace take places too, but must not crowd out those that have been judged.
         reserved = max(room / 3, min(room, _RESERVED))

@@ -136,8 +136,9 @@ def in_order(data: PyTree, size: int | None) -> Iterator[PyTree]:
     if size is None:
         yield data
         return
+    data = jax.tree.map(np.asarray, data)
     for start in range(0, count_examples(data), size):
-        yield jax.tree.map(lambda x, start=start: np.asarray(x)[start : start + size], data)
+        yield jax.tree.map(lambda x, start=start: x[start : start + size], data)
 
 
 class _Shuffle:

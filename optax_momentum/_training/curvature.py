@@ -1,5 +1,6 @@
 """The largest eigenvalue of a problem's Hessian, from Hessian-vector products."""
 
+import functools
 import itertools
 from collections.abc import Callable
 from typing import Any
@@ -7,18 +8,16 @@ from typing import Any
 import jax
 import numpy as np
 
-from optax_momentum._programs.program import Traced
-from optax_momentum._training.batches import Batches, in_order
-from optax_momentum._training.leaves import Arrays, signature
-from optax_momentum._training.objective import Objective, Point, starting_model
-from optax_momentum._training.problem import (
-    Problem,
-    PyTree,
-    check_problem,
-    check_seed,
-    count_examples,
-    whole_number,
-)
+from optax_momentum._checks import check_seed, whole_number
+from optax_momentum._programs.arrays import Arrays, PyTree, digest, shapes, signature
+from optax_momentum._programs.merge import kind, merge
+from optax_momentum._programs.program import trace
+from optax_momentum._training.batches import Batches, copy, in_order
+from optax_momentum._training.data import count_examples
+from optax_momentum._training.objective import Objective
+from optax_momentum._training.problem import Problem, check_problem
+from optax_momentum._training.routine import TRAINING, key_for
+from optax_momentum._training.scoring import lengths, weights
 
 _STREAM_BATCHES = 16
 _MOST_DENSE = 20  # Up to here, the whole Hessian takes no more products than Lanczos does.
@@ -36,7 +35,7 @@ def curvature(problem: Problem, *, seed: int = 0, batches: int | None = None) ->
         batches: Use only this many batches. By default it is all of an array, and 16 of a stream.
 
     Example:
-        >>> round(curvature(Problem(lambda p: p[0] ** 2 + 50 * p[1] ** 2, np.ones(2))))
+        >>> round(om.curvature(om.Problem(lambda p: p[0] ** 2 + 50 * p[1] ** 2, np.ones(2))))
         100
     """
     check_problem(problem)
@@ -55,26 +54,23 @@ class Surface:
     """
 
     def __init__(self, problem: Problem, seed: int, batches: int | None) -> None:
-        model = starting_model(problem, seed)
-        self._objective = Objective(problem, *model)
-        self._point, self._seed = self._objective.flatten(*model), np.uint32(seed)
-        if callable(problem.data):
-            source = Batches(problem, 0, seed).stream("data", seed)
-            batches = batches or _STREAM_BATCHES
+        self._objective, self._seed, source = Objective(problem), seed, Batches(problem, seed)
+        self._origin = self._objective.arrays(seed)
+        self._trained = self._objective.parameters.trained(self._origin["params"])
+        if source.streamed:
+            stream, batches = source.stream("data", seed), batches or _STREAM_BATCHES
         elif batches and (size := problem.batch_size):
             # Shuffled, since the data may be sorted by class.
-            rows = np.random.default_rng(seed).permutation(count_examples(problem.data))
-            sample = jax.tree.map(lambda x: x[rows[: batches * size]], problem.data)
-            source = in_order(sample, size)
+            rows = np.random.default_rng(seed).permutation(count_examples(source.data))
+            stream = in_order(jax.tree.map(lambda x: x[rows[: batches * size]], source.data), size)
         else:
-            source = in_order(problem.data, problem.batch_size)
-        # Copied, since loaders may reuse their buffers.
-        self._batches = [
-            jax.device_put(jax.tree.map(np.array, b)) for b in itertools.islice(source, batches)
-        ]
+            stream = in_order(source.data, problem.batch_size)
+        self._batches = jax.device_put(list(map(copy, itertools.islice(stream, batches))))
+        kinds = list(dict.fromkeys(map(lengths, self._batches)))
+        sizes = dict(zip(kinds, weights(kinds), strict=True))
+        self._weights = [sizes[lengths(batch)] for batch in self._batches]
         self._programs: dict[Any, Callable[..., Any]] = {}
-        self.position = _to_vector(self._point.params)
-        self._point = jax.device_put(self._point)
+        self.position = _to_vector(self._trained)
         self.loss, self.slope, _ = self._probe(np.zeros_like(self.position))
         if not (np.isfinite(self.loss) and np.isfinite(self.slope).all()):
             what = "gradient is not finite" if np.isfinite(self.loss) else f"loss is {self.loss}"
@@ -109,35 +105,36 @@ class Surface:
 
     def _probe(self, vector: np.ndarray) -> tuple[float, np.ndarray, np.ndarray]:
         """The loss, the gradient and the Hessian's product with `vector`."""
-        direction = jax.device_put(_from_vector(vector, self._objective.point.params))
+        direction = jax.device_put(_from_vector(vector, self._trained))
         total: list[Any] = [0.0, 0.0, 0.0]
-        examples = sum(map(count_examples, self._batches))
-        for count, batch in enumerate(self._batches):
-            if (kind := signature(batch)) not in self._programs:
-                self._programs[kind] = _probe_program(self._objective.gradient(batch))
-            loss, *trees = self._programs[kind](
-                direction, self._point, batch, self._seed, np.int32(count)
-            )
+        for count, (batch, weight) in enumerate(zip(self._batches, self._weights, strict=True)):
+            args = (direction, self._trained, batch, np.int32(count))
+            if (known := signature(batch)) not in self._programs:
+                # As a program, so that what the loss closes over is not compiled in.
+                program = trace(self._product, *shapes(args))
+                merged = merge([program], [kind(program, digest)])
+                shared = jax.device_put(merged.shared)
+                self._programs[known] = functools.partial(
+                    jax.jit(merged.program.__call__), shared, []
+                )
+            loss, *trees = self._programs[known](*args)
             parts: list[Any] = [float(loss), *map(_to_vector, trees)]
             for index, part in enumerate(parts):
-                total[index] += part * (count_examples(batch) / examples)
+                total[index] += part * (weight / sum(self._weights))
         return total[0], total[1], total[2]
 
+    def _product(self, direction: Arrays, trained: Arrays, batch: PyTree, count: jax.Array) -> Any:
+        objective, key = self._objective, key_for(np.uint32(self._seed), TRAINING, count)
 
-def _probe_program(gradient: Traced) -> Callable[..., Any]:
-    @jax.jit
-    def probe(consts: Arrays, direction: Arrays, point: Point, *rest: PyTree) -> Any:
-        def slope(params: Arrays) -> tuple[Arrays, jax.Array]:
-            loss, grads, _ = gradient(consts, point._replace(params=params), *rest)
-            return grads, loss
+        def slope(trained: Arrays) -> tuple[Arrays, jax.Array]:
+            params = objective.parameters.replace(self._origin["params"], trained)
+            found = objective.gradient(params, self._origin["state"], batch, key)
+            return found["gradient"], found["loss"]
 
         # Reverse over reverse, since a `custom_vjp` has no forward mode.
-        grads, pull_back, loss = jax.vjp(slope, point.params, has_aux=True)
+        grads, pull_back, loss = jax.vjp(slope, trained, has_aux=True)
         (product,) = pull_back([d.conj() for d in direction])
         return loss, grads, [p.conj() for p in product]
-
-    consts = jax.device_put(gradient.consts)
-    return lambda *args: probe(consts, *args)
 
 
 def _to_vector(arrays: Arrays) -> np.ndarray:

@@ -57,7 +57,9 @@ def descent(objective: Objective, tx: optax.GradientTransformation) -> Staged:
             ),
         }
         seen = _each(parameters.trainable, masters)
-        updates, opt_state = _with_those_taken(tx.update, (offered["grad"], opt_state, seen), offered)
+        updates, opt_state = _with_those_taken(
+            tx.update, (offered["grad"], opt_state, seen), offered
+        )
         return {"masters": _each(moved, masters, updates), "opt_state": opt_state}
 
     update_once = traced_once("optimizer", update)
@@ -90,7 +92,9 @@ def descent(objective: Objective, tx: optax.GradientTransformation) -> Staged:
         return masters
 
     def show(state: State) -> State:
-        return {"params": objective.parameters.as_given(scored(state))} if "masters" in state else {}
+        return (
+            {"params": objective.parameters.as_given(scored(state))} if "masters" in state else {}
+        )
 
     return Staged(
         source=problem,
@@ -100,6 +104,7 @@ def descent(objective: Objective, tx: optax.GradientTransformation) -> Staged:
         evaluate=lambda state, *rest: objective.scores(scored(state), state["state"], *rest),
         watched=("params", "masters"),
         show=show,
+        untrained=lambda: objective.parameters.untrained,
         noisy=problem.noisy,
         computed=problem.init is not None,
     )

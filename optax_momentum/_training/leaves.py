@@ -87,11 +87,9 @@ def as_leaf(array: Array, key_impl: Any) -> jax.Array:
 
 
 def plain_path(keys: Sequence[Any]) -> Path:
-    """JAX's key path as plain values. A dict's integer key is written out, unlike an index."""
-    return tuple(
-        key.idx if hasattr(key, "idx") else str(getattr(key, "name", getattr(key, "key", key)))
-        for key in keys
-    )
+    """JAX's key path as strings and integers."""
+    values = (getattr(k, "name", getattr(k, "key", getattr(k, "idx", k))) for k in keys)
+    return tuple(value if type(value) is int else str(value) for value in values)
 
 
 def is_array(leaf: Any) -> bool:

@@ -64,6 +64,12 @@ class Objective:
             state = jax.tree.unflatten(tree, [_fold(x, seed) if key else x for x, key in pairs])
         return {"params": params, "state": state}
 
+    def arrays(self, seed: int) -> State:
+        """The origin with JAX's arrays for leaves, and master copies for its parameters."""
+        layout = Layout.of(origin := self.origin(seed))
+        origin = layout.join(layout.split(origin))
+        return {"params": self.parameters.masters(origin["params"]), "state": origin["state"]}
+
     def loss(self, masters: PyTree, state: PyTree, batch: PyTree, key: jax.Array) -> Outcome:
         problem = self.problem
         out, changed = self._call(problem.loss, masters, state, batch, key)
@@ -141,7 +147,9 @@ class Objective:
             return self.loss(given["params"], state, batch, jax.random.key(0)).loss
 
         suspects = [x for x, pair in zip(leaves, pairs, strict=True) if pair]
-        program = trace(loss, *shapes((suspects, layout.split(origin), as_arrays("data", batch, {}))))
+        program = trace(
+            loss, *shapes((suspects, layout.split(origin), as_arrays("data", batch, {})))
+        )
 
         def drawn_from(index: int) -> bool:
             reached = program.reach([i == index for i in range(len(suspects))], False, False)

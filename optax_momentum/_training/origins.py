@@ -5,7 +5,7 @@ from collections.abc import Callable, MutableMapping
 import jax.numpy as jnp
 import numpy as np
 
-from optax_momentum._programs.arrays import Arrays, PyTree, count_bytes, shapes, signature
+from optax_momentum._programs.arrays import Arrays, PyTree, count_bytes, digest, shapes, signature
 from optax_momentum._training.leaves import Layout
 from optax_momentum._training.training import Staged
 
@@ -19,7 +19,8 @@ class Origins:
         held: The origins of one call by their digests, so that equal ones are held once.
 
     Attributes:
-        first: The arrays of the first seed's origin.
+        layout, shapes: Of the first seed's origin.
+        finite: Whether each of its arrays is.
     """
 
     def __init__(
@@ -30,9 +31,8 @@ class Origins:
         held: MutableMapping[str, Arrays],
     ) -> None:
         self._origin, self.computed = staged.origin, staged.computed
-        self._digests, self._held = digests, held
+        self.first_seed, self._digests, self._held = first_seed, digests, held
         self._names: dict[int, str] = {}
-        self._sketches: dict[str, list[float]] = {}
         tree = staged.origin(first_seed)
         self.layout = Layout.of(tree)
         first = self._remember(first_seed, self.layout.split(tree))
@@ -63,18 +63,17 @@ class Origins:
     def sketch(self, seed: int) -> list[float]:
         """Two numbers for each leaf of a computed origin, by which it can be recognized on a
         machine that rounds differently: its size, and its product with a fixed direction."""
-        return self._sketches.get(self.digest(seed), [])
+        return [number for x in self(seed) for number in _sketch(x)] if self.computed else []
 
     def _remember(self, seed: int, arrays: Arrays) -> Arrays:
-        # Large arrays that a function has just made are not worth remembering by their address.
-        name = self._digests(arrays if not self.computed else [x.tobytes() for x in arrays])
+        if self.computed:  # A function may write the next seed's origin into the same buffers.
+            arrays = [np.array(x) for x in arrays]
+        name = digest(arrays) if self.computed else self._digests(arrays)
         if self._names.setdefault(seed, name) != name:
             raise ValueError(
                 f"init gave another starting point for seed {seed} than before, so the runs cannot "
                 "be compared. Draw what is random from the key that it is given."
             )
-        if self.computed and name not in self._sketches:
-            self._sketches[name] = [number for x in arrays for number in _sketch(x)]
         if count_bytes((self._held, arrays)) <= _HELD_BYTES:
             self._held.setdefault(name, arrays)
         return arrays

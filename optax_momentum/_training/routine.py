@@ -51,17 +51,17 @@ class Routine:
         self.axes = dict.fromkeys(sorted(axes), scalar)
         self._key = _key_shape(jax.default_prng_impl.value)
         self._programs: dict[Any, Program] = {}
-        self._later: State = {}
-        self.begin = trace(self._begin, self.axes, origins.shapes)
-        self.state = shapes(self.begin.outputs)
-        for _ in range(_MOST_RETRACES):
-            step = trace(functools.partial(self._step, True), self.axes, self.state, batch, self._key)
-            if signature(step.outputs[0]) == signature(self.state):
-                self._programs["step", signature(batch)] = step
-                break
+        self._made: State = {}  # The shapes of parts that only a step makes, such as its scalars.
+        self._forms: dict[str, Any] = {}  # The shape that each leaf has after a step, by name.
+        for retraces_left in reversed(range(_MOST_RETRACES)):
             self.begin = trace(self._begin, self.axes, origins.shapes)
             self.state = shapes(self.begin.outputs)
-        self.curves: dict[str, Any] = shapes(self.step(batch).outputs[1])
+            function = functools.partial(self._step, bool(retraces_left))
+            step = trace(function, self.axes, self.state, shapes(batch), self._key)
+            if signature(step.outputs[0]) == signature(self.state):
+                break
+        self._programs["step", signature(shapes(batch))] = step
+        self.curves: dict[str, Any] = shapes(step.outputs[1])
 
     def step(self, batch: PyTree) -> Program:
         """From `(axes, state, batch, key)` to the next state and a value for each curve."""
@@ -82,36 +82,30 @@ class Routine:
 
     def _begin(self, axes: Axes, origin: Arrays) -> Arrays:
         state = self._build(axes).begin(self.origins.layout.join(origin))
-        # A part that only a step makes, such as its last scalars, is unknown until then.
-        for name, part in self._later.items():
-            state[name] = jax.tree.map(lambda x: jnp.full(x.shape, np.nan, x.dtype), part)
+        state |= jax.tree.map(lambda x: jnp.full(x.shape, np.nan, x.dtype), self._made)
         self.layout = Layout.of(state)
-        arrays = list(map(jnp.asarray, self.layout.split(state)))
-        forms = getattr(self, "_forms", None) or arrays
-        return [
-            x if x.shape == to.shape and x.dtype == to.dtype else _become(x, to)
-            for x, to in zip(arrays, forms, strict=True)
-        ]
+        pairs = zip(self.layout.arrays, map(jnp.asarray, self.layout.split(state)), strict=True)
+        return [_become(x, self._forms.get(slot.name, x)) for slot, x in pairs]
 
     def _step(
         self, may_change: bool, axes: Axes, before: Arrays, batch: PyTree, key: jax.Array
     ) -> tuple[Arrays, Scalars]:
-        state, curves = self._build(axes).step(self.layout.join(before), batch, key)
+        given = self.layout.join(before)
+        made, (state, curves) = set(given), self._build(axes).step(given, batch, key)
         layout = Layout.of(state)
         after = list(map(jnp.asarray, layout.split(state)))
-        self._forms = shapes(after)
-        if new := set(state) - {slot.path[0] for slot in self.layout.slots} & {"last_step"}:
-            self._later = {name: shapes(state[name]) for name in new}
-            if jax.tree.leaves(self._later):
-                return after, curves
+        if any(jax.tree.leaves(state[name]) for name in state.keys() - made):
+            self._made = {name: shapes(state[name]) for name in state.keys() - made}
+            return after, curves
         _check_carried(self.layout, layout)
-        for slot, old, new_ in zip(layout.arrays, before, after, strict=True):
-            fits = may_change and new_.shape[max(0, new_.ndim - old.ndim) :] == old.shape
-            if (old.shape, old.dtype) != (new_.shape, new_.dtype) and not fits:
+        for slot, old, new in zip(layout.arrays, before, after, strict=True):
+            grows = may_change and new.shape[max(0, new.ndim - old.ndim) :] == old.shape
+            if (old.shape, old.dtype) != (new.shape, new.dtype) and not grows:
                 raise ValueError(
                     f"{slot.name} is {old.dtype}{list(old.shape)} before a step and "
-                    f"{new_.dtype}{list(new_.shape)} after it. A step must keep its shape and dtype."
+                    f"{new.dtype}{list(new.shape)} after it. A step must keep its shape and dtype."
                 )
+            self._forms[slot.name] = shapes(new)
         return after, curves
 
 
@@ -120,7 +114,9 @@ def _key_shape(impl: str) -> jax.ShapeDtypeStruct:
     return jax.eval_shape(lambda: jax.random.key(0, impl=impl))
 
 
-def _become(array: jax.Array, form: jax.ShapeDtypeStruct) -> jax.Array:
+def _become(array: jax.Array, form: Any) -> jax.Array:
+    if (array.shape, array.dtype) == (form.shape, form.dtype):
+        return array
     return jnp.broadcast_to(array.astype(form.dtype), form.shape)
 
 

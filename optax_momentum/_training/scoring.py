@@ -30,13 +30,14 @@ class Scoring:
     """
 
     def __init__(self, batches: Batches, first_seed: int, needs_data: bool = True) -> None:
-        self.batches, source = batches, batches.source
+        self.batches, self.needs_data, source = batches, needs_data, batches.source
         self.streamed = needs_data and callable(source.scored_data)
         self.rereads = self.streamed and source.eval_data is None
         self._size, self.arrays = source.eval_batch_size, batches.data if needs_data else None
         if source.eval_data is not None:
             given = None if self.streamed else source.eval_data
             self.arrays = as_arrays("eval_data", given, batches.columns)
+        self._whole = [] if self.streamed else list(in_order(self.arrays, self._size))
         self._digests: dict[int, str] = {}
         self._held: dict[str, list[PyTree]] = {}
         self.first = batches.first if self.rereads else shapes(next(self.read(first_seed, 0)))
@@ -46,15 +47,20 @@ class Scoring:
         if self.rereads:  # It may never end, so the training data is what was trained on.
             return self.batches.checked(seed, steps)
         if not self.streamed:
-            return in_order(self.arrays, self._size)
+            return iter(self._whole)
         held = self._held.get(self.digest(seed))
         return iter(held) if held else self._pass(seed)
 
-    def lasting_name(self, seed: int) -> str | None:
-        """A name for `seed`'s batches if they stay in memory, so that a device may keep them."""
+    def lasting_bytes(self, seed: int) -> float:
+        """What it would take to keep `seed`'s batches on a device, beyond the training data."""
         if not self.streamed:
-            return "arrays"
-        return name if not self.rereads and (name := self.digest(seed)) in self._held else None
+            return (
+                0
+                if self.arrays is self.batches.data and not self._size
+                else count_bytes(self.arrays)
+            )
+        held = not self.rereads and self.digest(seed) in self._held
+        return count_bytes(self._held) if held else float("inf")
 
     def digest(self, seed: int) -> str:
         """Of the whole stream `eval_data`, which this reads if nothing has yet."""
@@ -131,7 +137,9 @@ def weights(kinds: Sequence[Lengths]) -> list[int]:
     if len(set(map(len, kinds))) == 1:
         table = np.array(kinds)
         changing = table[:, np.ptp(table, axis=0) > 0]
-        if not np.ptp(changing, axis=1).any() and (len(kinds) == 2 or changing.shape == table.shape):
+        if not np.ptp(changing, axis=1).any() and (
+            len(kinds) == 2 or changing.shape == table.shape
+        ):
             return list(changing[:, 0].tolist())
     raise ValueError(
         "It is not clear how many examples each scored batch holds, so their scores cannot be "

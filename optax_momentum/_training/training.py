@@ -70,6 +70,7 @@ class Staged:
         evaluate: Gives the scores.
         watched: The part of the state that shows divergence.
         show: Gives any parts that users get and that the state does not hold as they are.
+        untrained: Gives the paths of any integers among the parameters, which pass through.
         noisy: Whether a step's loss is an estimate, or `None` to tell from the program.
         scores_data: Whether `evaluate` needs a pass over the data.
         computed: Whether the origin comes from a function, and so may round differently elsewhere.
@@ -82,6 +83,7 @@ class Staged:
     evaluate: Callable[[State, PyTree, jax.Array], Scalars]
     watched: tuple[str, ...]
     show: Callable[[State], State] = lambda state: {}
+    untrained: Callable[[], list[str]] = list
     noisy: bool | None = None
     scores_data: bool = True
     computed: bool = True
@@ -103,7 +105,7 @@ def stage(training: Training) -> Staged:
     def evaluate(state: State, batch: PyTree, key: jax.Array) -> Scalars:
         if training.evaluate:
             return as_scalars("evaluate", training.evaluate(state["state"], batch, key))
-        return dict(state["last_step"])
+        return dict(state.get("last_step", {}))
 
     return Staged(
         source=training,

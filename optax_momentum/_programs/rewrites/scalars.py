@@ -36,8 +36,8 @@ class Elements:
     shape: tuple[int, ...] = dataclasses.field(metadata={"static": True})
 
 
-def split(array: Any, batched: bool = False) -> Any:
-    """`array` as `Elements`, unless it is a scalar. With `batched`, each keeps the leading axis."""
+def split(array: Any, batched: int = 0) -> Any:
+    """`array` as `Elements`, unless it is a scalar. Each keeps `batched` leading axes."""
     if isinstance(array, Elements) or not (shape := jnp.shape(array)[batched:]):
         return array
     return Elements([jnp.asarray(array)[(..., *index)] for index in np.ndindex(shape)], shape)

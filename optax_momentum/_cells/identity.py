@@ -1,0 +1,163 @@
+"""What makes a later call the same sweep: digests of its programs, its data and its origins.
+
+An identity is plain JSON, so that it can be stored. It has an entry for each variant, and one for
+each *supply*: the data and origins that some variants share.
+"""
+
+import inspect
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from optax_momentum._cells.grid import label
+from optax_momentum._cells.variants import Tracer, Variant
+from optax_momentum._programs.arrays import digest
+from optax_momentum._programs.program import from_jaxpr
+from optax_momentum._programs.skeleton import fingerprint
+
+Identity = dict[str, Any]
+
+_ROUNDING = 2e-6  # Of a leaf's size. Processors differ by less in the last bits of random weights.
+
+
+def identify(tracer: Tracer, variants: Sequence[Variant], seeds: Sequence[int]) -> Identity:
+    """Reads the whole of each stream `eval_data`, but no training stream: see `with_marks`."""
+    supplies: dict[Any, int] = {}
+    described, entries = [], []
+    for variant in variants:
+        key = (variant.scoring, *map(variant.routine.origins.digest, seeds))
+        if key not in supplies:
+            supplies[key] = len(described)
+            described.append(describe_supply(tracer, variant, seeds))
+        traced = list(variant.routine.axes)
+        fixed = {name: label(x) for name, x in variant.values.items() if name not in traced}
+        programs = describe_programs(tracer, variant)
+        entries.append({"fixed": fixed, "traced": traced, "supply": supplies[key], **programs})
+    recipe = tracer.recipe
+    makers = {
+        "problem": _code(recipe.subject) if callable(recipe.subject) else "",
+        "optimizer": digest([_code(factory) for factory in recipe.factories.values()]),
+        "axes": recipe.taken(recipe.subject, list(variants[0].values)),
+    }
+    return {"jax": jax.__version__, "variants": entries, "supplies": described, "makers": makers}
+
+
+def with_marks(identity: Identity, variants: Sequence[Variant]) -> Identity:
+    """`identity` with the running digests of the training streams, as far as they have been read."""
+    supplies = list(identity["supplies"])
+    for entry, variant in zip(identity["variants"], variants, strict=True):
+        marks = variant.scoring.batches.marks
+        stored = {str(seed): {str(n): x for n, x in known.items()} for seed, known in marks.items()}
+        supplies[entry["supply"]] = supplies[entry["supply"]] | {"marks": stored}
+    return identity | {"supplies": supplies}
+
+
+def describe_programs(tracer: Tracer, variant: Variant) -> dict[str, Any]:
+    """A digest of each program, under the name that a user knows it by."""
+    step, digests = variant.step, tracer.digests
+    names = {"step": fingerprint(step, digests), "evaluate": fingerprint(variant.score, digests)}
+    begin = fingerprint(variant.routine.begin, digests)
+    if variant.staged.noisy is not None:  # A descent has named parts.
+        names |= {n: fingerprint(from_jaxpr(step.parts[n]), digests) for n in ("loss", "optimizer")}
+        names["optimizer"] = digest([names["optimizer"], begin])
+    names["step"] = digest([names["step"], begin, str(variant.noisy)])
+    return {"programs": names}
+
+
+def describe_supply(tracer: Tracer, variant: Variant, seeds: Sequence[int]) -> dict[str, Any]:
+    scoring, origins = variant.scoring, variant.routine.origins
+    source = scoring.batches.source
+    # NumPy does not promise the same shuffle in every version.
+    shuffle = np.random.default_rng([0, 0]).permutation(100) if source.batch_size else None
+    streamed = callable(source.eval_data)
+    held_out = scoring.arrays if source.eval_data is not None else None
+    return {
+        "data": tracer.data_digest([str(source.batch_size), shuffle, scoring.batches.data]),
+        "eval_data": tracer.data_digest([str(source.eval_batch_size), held_out]),
+        "seeds": {
+            str(seed): {
+                "origin": origins.digest(seed),
+                "sketch": origins.sketch(seed),
+                "eval_data": scoring.digest(seed) if streamed else "",
+            }
+            for seed in seeds
+        },
+    }
+
+
+def conflicts(one: Identity, other: Identity) -> list[str]:
+    """In what two sweeps differ, so that their cells cannot be put side by side.
+
+    Variants with the same values are compared in full. For the rest, what no axis can have changed
+    is compared, and so is the code of the functions that take the axes.
+    """
+    changed, same_jax, met = [], one["jax"] == other["jax"], False
+    axes = sorted({*one["makers"]["axes"], *other["makers"]["axes"]})
+
+    def key(entry: dict[str, Any], names: Any) -> str:
+        return str([(n, entry["fixed"].get(n, "traced" * (n in entry["traced"]))) for n in names])
+
+    for names in (axes, None):
+        theirs = {
+            key(e, sorted([*e["fixed"], *e["traced"]]) if names is None else names): e
+            for e in other["variants"]
+        }
+        for entry in one["variants"]:
+            own = sorted([*entry["fixed"], *entry["traced"]]) if names is None else names
+            if (twin := theirs.get(key(entry, own))) is None:
+                continue
+            found = program_differences(entry, twin) if same_jax else []
+            if names is None:
+                met = met or same_jax
+            else:
+                found = ["loss"] * ("loss" in found and not axes)
+                found += supply_differences(
+                    one["supplies"][entry["supply"]], other["supplies"][twin["supply"]]
+                )
+            changed += found
+    if not met:
+        changed += [n for n in ("problem", "optimizer") if one["makers"][n] != other["makers"][n]]
+    return list(dict.fromkeys(changed))
+
+
+def _code(function: Any) -> str:
+    """A digest of the names that a function uses, and of its constants."""
+    function = inspect.unwrap(getattr(function, "func", function))
+    if (code := getattr(function, "__code__", None)) is None or not function.__name__.startswith(
+        "<"
+    ):
+        return str(label(function))
+    return digest(str([code.co_names, [x for x in code.co_consts if not inspect.iscode(x)]]))
+
+
+def program_differences(one: dict[str, Any], other: dict[str, Any]) -> list[str]:
+    """The functions in which two variants differ."""
+    ours, theirs = one["programs"], other["programs"]
+    changed = [name for name in {**ours, **theirs} if ours.get(name) != theirs.get(name)]
+    # The step holds the loss and the optimizer, and the scores hold the loss.
+    parts = [name for name in changed if name in ("loss", "optimizer")]
+    return parts[:1] or changed
+
+
+def supply_differences(one: dict[str, Any], other: dict[str, Any]) -> list[str]:
+    """The data and origins in which two supplies differ, on the seeds that both have."""
+    changed = [name for name in ("data", "eval_data") if one[name] != other[name]]
+    for seed in one["seeds"].keys() & other["seeds"].keys():
+        ours, theirs = one["seeds"][seed], other["seeds"][seed]
+        if ours["origin"] != theirs["origin"] and not _close(ours["sketch"], theirs["sketch"]):
+            changed.append("starting point")
+        if ours["eval_data"] != theirs["eval_data"]:
+            changed.append("eval_data")
+        marks, others = (supply.get("marks", {}).get(seed, {}) for supply in (one, other))
+        if any(others.get(count, mark) != mark for count, mark in marks.items()):
+            changed.append("data")
+    return list(dict.fromkeys(changed))
+
+
+def _close(one: list[float], other: list[float]) -> bool:
+    if not one or len(one) != len(other):
+        return False
+    ours, theirs = np.reshape(one, (-1, 2)), np.reshape(other, (-1, 2))
+    return bool((np.abs(ours - theirs) <= _ROUNDING * ours[:, :1]).all())

@@ -1,0 +1,212 @@
+"""Carrying a sweep on from an earlier result, which must be of the same problem."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from optax_momentum._cells import identity
+from optax_momentum._cells.families import Family
+from optax_momentum._cells.grid import Cells, labels, plain
+from optax_momentum._cells.grid import identity as value_key
+from optax_momentum._cells.variants import Tracer
+from optax_momentum._engine.plan import Plan
+from optax_momentum._engine.table import COMPLETE, DIVERGED, PENDING, STATUSES, Held
+from optax_momentum._entry.keeping import to_rows
+from optax_momentum._results.dataset import Trials
+from optax_momentum._search.halving import Rungs
+from optax_momentum._search.sheet import Sheet
+from optax_momentum._store.record import Record
+
+ROUNDING = ("tile", "seeds", "chunk", "loop", "convolutions", "scalars", "score_tile")
+"""The fields of a plan that set the bits."""
+
+
+def to_arrays(sheet: Sheet, rungs: Rungs) -> dict[str, np.ndarray]:
+    """What `Earlier` needs that the dataset does not have."""
+    arrays = {"variant": sheet.variant}
+    if rungs:
+        table = sheet.table
+        arrays["latest"] = np.stack([table.scores[n][sheet.runs] for n in sorted(table.scores)])
+        arrays["scored"] = table.scored[sheet.runs]
+    return arrays | {f"rung{step}": standings.copy() for step, standings in rungs.items()}
+
+
+class Earlier:
+    """An earlier result, matched to the cells and seeds of this call.
+
+    Args:
+        folder: The checkpoint that it is from. A folder must keep all that it has.
+
+    Attributes:
+        cells, seeds: For each of its own, the index in this call, or −1.
+    """
+
+    def __init__(
+        self,
+        record: Record,
+        folder: Any,
+        cells: Cells,
+        seeds: Sequence[int],
+        options: dict[str, Any],
+    ) -> None:
+        self.record, self.trials, self._folder = record, Trials(record.dataset), folder
+        if "identity" not in record.notes:
+            raise ValueError(
+                "start does not say what it was trained on, since it is from om.concat or from a "
+                "file of format 1. Sweep the new cells alone, and join the results with om.concat."
+            )
+        stored, facts = record.notes["options"], self.trials.facts
+        self.cells = _match(self.trials.cells, cells)
+        self.seeds = np.array([seeds.index(s) if s in seeds else -1 for s in self.trials.seeds])
+        enough = np.all if folder else np.any
+        changed = ["grid"] * (not enough(self.cells >= 0)) + ["seeds"] * (
+            not enough(self.seeds >= 0)
+        )
+        length, now = facts.epochs or facts.steps, options[f"{facts.unit}s"]
+        changed += [f"{facts.unit}s"] * (now is None or now < length)
+        self.longer = now is not None and now > length
+        changed += [
+            n for n in options if n not in ("steps", "epochs") and stored.get(n) != options[n]
+        ]
+        if (version := record.notes["identity"]["jax"]) != jax.__version__:
+            changed = [f"JAX version ({version}, not {jax.__version__}), which om.load can read"]
+        self._refuse(changed)
+
+    def check(self, tracer: Tracer, cells: Cells, seeds: Sequence[int]) -> None:
+        """Traces its cells as they were traced then, and compares all that they are made of."""
+        stored, matched = self.record.notes["identity"], np.flatnonzero(self.cells >= 0)
+        numbers, firsts = np.unique(self.record.arrays["variant"][matched], return_index=True)
+        entries, variants = [stored["variants"][number] for number in numbers], []
+        for entry, cell in zip(entries, self.cells[matched[firsts]], strict=True):
+            values = cells.arguments(cell, tracer.recipe.converts(cells))
+            values = {
+                name: values[name] for name in tracer.taken(values, tracer.is_optimized(values))
+            }
+            # An axis of 0 alone was of integers, and with 0.001 added it is of floats.
+            values |= {n: x for n, x in entry["fixed"].items() if type(x) is int and n in values}
+            variants.append(tracer.variant(values, [n for n in values if n in entry["traced"]]))
+        common = [seed for seed in seeds if seed in self.trials.seeds]
+        now, changed = (
+            identity.with_marks(identity.identify(tracer, variants, common), variants),
+            [],
+        )
+        for old, new in zip(entries, now["variants"], strict=True):
+            supplies = stored["supplies"][old["supply"]], now["supplies"][new["supply"]]
+            changed += identity.supply_differences(*supplies) or identity.program_differences(
+                old, new
+            )
+        recipe = tracer.recipe
+        if (
+            changed
+            and self.longer
+            and any(map(recipe.takes_steps, [recipe.subject, *recipe.factories.values()]))
+        ):
+            changed = [
+                "length, which its functions take as steps, so that no run can be carried on"
+            ]
+        self._refuse(list(dict.fromkeys(changed)))
+        for entry, variant in zip(entries, variants, strict=True):
+            batches = variant.scoring.batches
+            for seed, marks in stored["supplies"][entry["supply"]].get("marks", {}).items():
+                known = batches.marks.setdefault(int(seed), {})
+                if int(seed) in common and not set(map(int, marks)) <= set(known):
+                    known |= {int(count): mark for count, mark in marks.items()}
+                    # Reading that far compares the stream, before anything is trained or written.
+                    batches.reader(int(seed), max(known), max(known))
+
+    def restore(self, sheet: Sheet) -> Rungs:
+        """Writes its runs and their states into the population."""
+        trials, table, arrays = self.trials, sheet.table, self.record.arrays
+        where = np.ix_(self.cells >= 0, self.seeds >= 0)
+        runs = sheet.runs[np.ix_(self.cells[self.cells >= 0], self.seeds[self.seeds >= 0])]
+        status = sum(code * (trials["status"][where] == name) for code, name in enumerate(STATUSES))
+        steps = trials["steps_run"][where]
+        if self.longer:  # One that diverged at the very end may only have had a bad score there.
+            ended = (status == COMPLETE) | (
+                (status == DIVERGED) & (steps == self._lengths()[where])
+            )
+            status = np.where(ended, PENDING, status)
+        table.status[runs], table.step[runs] = status, steps
+        table.start[runs] = trials["start_score"][where]
+        for index, name in enumerate(sorted(trials.facts.scores)):
+            table.score(name)[runs] = (
+                arrays["latest"][index] if "latest" in arrays else trials[name]
+            )[where]
+        if "scored" in arrays:
+            table.scored[runs] = arrays["scored"][where]
+        both = np.intersect1d(trials.points, sheet.timeline.points, return_indices=True)[1:]
+        for name in table.curves.keys() & trials.dataset.keys():
+            table.curves[name][runs[..., None], both[1]] = trials[name][where][..., both[0]]
+        sheet.population.held += self._states(sheet)
+        rungs = {
+            int(n[4:]): np.full((sheet.cells.size, 2), np.nan)
+            for n in arrays
+            if n.startswith("rung")
+        }
+        for step, standings in rungs.items():
+            standings[self.cells[self.cells >= 0]] = arrays[f"rung{step}"][self.cells >= 0]
+        return rungs
+
+    def plans(self, sheet: Sheet) -> dict[Family, Plan]:
+        """The plans that it ran under, as far as they set the bits, if this is the same call."""
+        if self.trials["status"].shape != sheet.runs.shape or (self.cells < 0).any():
+            return {}
+        numbers, firsts = np.unique(self.record.arrays["variant"], return_index=True)
+        stored = [self.record.notes["plans"][number] for number in numbers]
+        families = [sheet.families[index] for index in sheet.variant[self.cells[firsts]]]
+        return {f: Plan(**plan) for f, plan in zip(families, stored, strict=True) if plan}
+
+    def _lengths(self) -> np.ndarray:
+        facts = self.trials.facts
+        if facts.epochs is None:
+            return np.full(self.trials["status"].shape, facts.steps)
+        return np.ceil(facts.epochs * self.trials["steps_per_epoch"] - 1e-6)
+
+    def _states(self, sheet: Sheet) -> list[Held]:
+        states, table = [], sheet.table
+        for stack in self.record.stacks:
+            cells, seeds = self.cells[stack.cells], self.seeds[stack.seeds]
+            if (rows := (cells >= 0) & (seeds >= 0)).any():
+                runs, variant = (
+                    sheet.runs[cells, seeds],
+                    sheet.variants[sheet.variant[cells[rows][0]]],
+                )
+                held = Held(runs, stack.step, to_rows(variant, stack.leaves, bool(table.points)))
+                rows &= np.isin(table.status[runs], (COMPLETE, PENDING))
+                states += [held if rows.all() else held.take(rows)] * bool(rows.any())
+        return states
+
+    def _refuse(self, changed: list[str]) -> None:
+        if changed:
+            what = f"The checkpoint in {self._folder}" if self._folder else "start"
+            fix = "pass another folder" if self._folder else "leave start out"
+            raise ValueError(
+                f"{what} is from a sweep with a different {', '.join(changed)}. It is untouched. "
+                f"Make the call that wrote it, with any more cells, seeds or steps, or {fix}."
+            )
+
+
+def _match(old: Cells, new: Cells) -> np.ndarray:
+    """The number in `new` of each cell of `old`, or −1."""
+    if set(old.axes) != set(new.axes):
+        return np.full(old.size, -1)
+    codes = []
+    for name, axis in new.axes.items():
+        # A file holds only the name of a value such as a schedule. Its program is compared later.
+        named = zip(labels(axis), range(len(axis)), strict=True) if axis.dtype == object else ()
+        places = {value_key(x): i for x, i in named} | {
+            value_key(plain(x)): i for i, x in enumerate(axis)
+        }
+        theirs = old.axes[name]
+        found = [
+            places.get(value_key(plain(x)), places.get(value_key(y), -1))
+            for x, y in zip(theirs, labels(theirs), strict=True)
+        ]
+        codes.append(np.array(found)[old.codes(name)])
+    known = np.all(np.array(codes) >= 0, axis=0)
+    if new.listed is None:
+        return np.where(known, np.ravel_multi_index(codes, new.shape, mode="clip"), -1)
+    numbers = {row: i for i, row in enumerate(zip(*map(new.codes, new.axes), strict=True))}
+    return np.array([numbers.get(row, -1) for row in zip(*codes, strict=True)])
