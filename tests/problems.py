@@ -5,6 +5,7 @@ import importlib
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
 
 import optax_momentum as om
@@ -13,6 +14,8 @@ CURVATURES = np.float32([1, 10])
 _rng = np.random.default_rng(0)
 X = _rng.normal(size=(23, 3)).astype(np.float32)
 Y = (X @ [1, -2, 0.5] + 0.3 * _rng.normal(size=23)).astype(np.float32)
+_MANY = _rng.normal(size=(256, 3)).astype(np.float32)
+EXACT = (_MANY, _MANY @ np.float32([1, -2, 0.5]))
 
 
 def bowl():
@@ -50,6 +53,16 @@ def numpy_run(gradient, start, learning_rate, momentum, steps, nesterov=False):
 
 def regression_gradient(w, x=X, y=Y):
     return 2 * x.T.astype(float) @ (x @ w - y) / len(y)
+
+
+def optax_loop(loss, params, tx, steps, extras=lambda params, value, grad: {}):
+    """A plain training loop, with no `jit`. Returns the parameters and the optimizer's state."""
+    state = tx.init(params)
+    for _ in range(steps):
+        value, grad = jax.value_and_grad(loss)(params)
+        updates, state = tx.update(grad, state, params, **extras(params, value, grad))
+        params = optax.apply_updates(params, updates)
+    return params, state
 
 
 def assert_same_bits(one, other):

@@ -25,7 +25,8 @@ _ROUNDING = 2e-6  # Of a leaf's size. Processors differ by less in the last bits
 def identify(tracer: Tracer, variants: Sequence[Variant], seeds: Sequence[int]) -> Identity:
     """Reads the whole of each stream `eval_data`, but no training stream: see `with_marks`."""
     supplies: dict[Any, int] = {}
-    described, entries = [], []
+    described: list[dict[str, Any]] = []
+    entries = []
     for variant in variants:
         key = (variant.scoring, *map(variant.routine.origins.digest, seeds))
         if key not in supplies:
@@ -45,7 +46,7 @@ def identify(tracer: Tracer, variants: Sequence[Variant], seeds: Sequence[int]) 
 
 
 def with_marks(identity: Identity, variants: Sequence[Variant]) -> Identity:
-    """`identity` with the running digests of the training streams, as far as they have been read."""
+    """`identity` with the training streams' running digests, as far as they have been read."""
     supplies = list(identity["supplies"])
     for entry, variant in zip(identity["variants"], variants, strict=True):
         marks = variant.scoring.batches.marks

@@ -139,10 +139,11 @@ class Recipe:
                 fix = "Pass a function of it that returns the Training."
                 if optimized is not False:
                     fix = "Pass an optimizer= that takes it, or a function of it as the problem."
+                fix = f"Did you mean {close[0]!r}?" if close else fix
                 takers = " or the ".join(functions) or "Training"
                 raise ValueError(
                     f"The axis {name!r} is not an argument of the {takers}, which takes "
-                    f"{', '.join(known) or 'none'}. {f'Did you mean {close[0]!r}?' if close else fix}"
+                    f"{', '.join(known) or 'none'}. {fix}"
                 )
         for role, function in functions.items():
             if role == "problem" or optimized:

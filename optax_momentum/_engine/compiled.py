@@ -121,7 +121,7 @@ class Compiled:
             jitted = jax.jit(
                 on_each, out_shardings=devices.rows, donate_argnums=0 if donate else ()
             )
-            return self._submit(jitted.lower(*args).compile, dict(options))
+            return self._submit(jitted.trace(*args).lower().compile, dict(options))
 
         key = (
             function.func,

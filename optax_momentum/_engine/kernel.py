@@ -92,7 +92,7 @@ class Form(NamedTuple):
 
 
 def sharing(begin: Program, step: Program, batched: bool, least: Any = None) -> tuple[int, ...]:
-    """How widely each leaf of the state is shared. Step counts and keys need no copy for each run."""
+    """How widely each leaf of the state is shared. A step count needs no copy for each run."""
 
     def settle(by_seed: bool, level: int) -> list[bool]:
         flags = begin.spread(False, True, True, by_seed)

@@ -337,7 +337,7 @@ class Population:
         return wave.score(batches, among)
 
     def _score_start(self, wave: Wave) -> None:
-        """Cells of one seed start alike, so one of them is scored unless the score reads an axis."""
+        """Cells of one seed start alike, so one is scored unless the score reads an axis."""
         table, runs, family = self.table, wave.runs, wave.compiled.family
         first, seeds = family.first, table.seed[wave.runs].tolist()
         state = family.begin().program.spread(False, True, True, False)

@@ -133,7 +133,7 @@ class Wave:
     def score(
         self, batches: Iterable[PyTree], among: np.ndarray
     ) -> tuple[np.ndarray, dict[str, Any]]:
-        """The mean scores over the examples in `batches`, for the tiles that hold any of `among`."""
+        """The mean scores over the examples in `batches`, of the tiles with any of `among`."""
         devices, tiles = self._devices, self._tiles
         if len(among) < len(self.runs):
             tiles = [tile for tile in tiles if np.isin(tile.runs[tile.live], among).any()]

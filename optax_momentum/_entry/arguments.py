@@ -54,7 +54,7 @@ def read_length(steps: Any, epochs: Any) -> tuple[int | None, float | None]:
     if (
         isinstance(epochs, bool)
         or not isinstance(epochs, numbers.Real)
-        or not 0 < epochs < math.inf
+        or not 0 < float(epochs) < math.inf
     ):
         raise ValueError(f"epochs must be a number above 0, but is {epochs!r}.")
     return None, float(epochs)

@@ -63,7 +63,7 @@ def sweep(
     plan: Plan | None = None,
     progress: bool | None = None,
 ) -> Result:
-    """Trains every cell of `grid`, as if its values had been passed to the functions that name them.
+    """Trains every cell of `grid`, as if the functions that name its axes were given its values.
 
     On one seed, all cells see the same batches and keys. A run that diverges is a result, not an
     error.

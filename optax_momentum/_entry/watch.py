@@ -1,4 +1,4 @@
-"""What goes on beside training: the bar, the callback, checkpoints, and endings that lose nothing."""
+"""Beside training: the bar, the callback, checkpoints, and endings that lose nothing."""
 
 import contextlib
 import signal

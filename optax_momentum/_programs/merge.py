@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable, Hashable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -52,7 +52,8 @@ def merge(programs: Sequence[Program], kinds: Sequence[Hashable]) -> Merged:
         return _switch(programs, kinds)
     first, tunable = programs[0], _tunable(programs[0])
     arguments: dict[Hashable, tuple[Var, Array, bool]] = {}
-    constants, uses, baked = [], [], []
+    constants, baked = [], []
+    uses: list[Any] = []
     for index, constant in enumerate(first.constants):
         var, value, part = constant
         name: Hashable
@@ -82,7 +83,7 @@ def merge(programs: Sequence[Program], kinds: Sequence[Hashable]) -> Merged:
         parts={},
     )
     numbers = {var: number for number, var in enumerate(invars)}
-    key = (kinds[0][0], tuple(map(numbers.get, uses)), len(shared), digest(baked))  # type: ignore[index,arg-type]
+    key = (skeleton(first), tuple(map(numbers.get, uses)), len(shared), digest(baked))
     return Merged(program, [a[1] for a in shared], [a[1] for a in own], key)
 
 
@@ -96,7 +97,7 @@ def _tunable(program: Program) -> set[Var]:
     Those are the numbers that could be a rate or a schedule's length. XLA makes good use of the
     rest: zeros, infinities, exponents and the integers that index arrays.
     """
-    structural = set()
+    structural: set[Var] = set()
     for equation in walk(program.body):
         if any(getattr(var.aval, "shape", ()) for var in equation.outvars):
             structural.update(

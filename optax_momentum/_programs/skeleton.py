@@ -1,6 +1,7 @@
 """When two programs are the same: in all but their constants, or in those too."""
 
 import enum
+import functools
 import weakref
 from collections.abc import Callable, Hashable, Mapping, MutableMapping
 from typing import Any, NamedTuple
@@ -12,7 +13,7 @@ from jax.tree_util import keystr
 from optax_momentum._programs.arrays import PyTree, digest
 from optax_momentum._programs.program import Body, Program, Var, from_jaxpr, walk
 
-_PLAIN = (type(None), bool, int, float, complex, str, bytes, np.dtype, np.generic, enum.Enum)
+_PLAIN = (type(None), bool, int, float, complex, str, bytes, np.generic, enum.Enum)
 
 
 class Skeleton(NamedTuple):
@@ -56,9 +57,7 @@ def _skeleton(program: Program) -> Skeleton:
     def define(variables: list[Var]) -> list[Any]:
         for var in variables:
             numbers[var] = len(numbers)
-        return [
-            (getattr(v.aval, "shape", None), str(getattr(v.aval, "dtype", ""))) for v in variables
-        ]
+        return [_type_of(var.aval) for var in variables]
 
     def read(variables: list[Var]) -> list[int]:
         return [numbers[var] for var in variables]
@@ -104,8 +103,15 @@ def fingerprint(program: Program, digests: Callable[[PyTree], str] = digest) -> 
     return digests(parts)
 
 
+@functools.lru_cache(4096)
+def _type_of(aval: Any) -> str:
+    return f"{getattr(aval, 'dtype', '')}{getattr(aval, 'shape', '')}"
+
+
 def _describe(value: Any, opaque: list[Hashable]) -> Any:
     """A parameter of an equation, as plain values whose `repr` leaves nothing out."""
+    if isinstance(value, np.dtype):
+        return value.type.__name__  # Its repr is slow.
     if isinstance(value, _PLAIN):
         return value
     if isinstance(value, tuple | list):

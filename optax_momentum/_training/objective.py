@@ -52,8 +52,8 @@ class Objective:
         if problem.stateful:
             if not isinstance(params, tuple | list) or len(params) != 2:
                 raise TypeError(
-                    f"With stateful=True, {'init must return' if problem.init else 'params must be'}"
-                    f" a (params, state) pair, but it is a {type(params).__name__}."
+                    "With stateful=True, the starting point must be a (params, state) pair, but it "
+                    f"is a {type(params).__name__}."
                 )
             params, state = params
         params = with_float_vectors(params)

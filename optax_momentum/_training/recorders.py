@@ -26,7 +26,7 @@ def with_path(inner: Staged) -> Staged:
 
 
 def position(state: State) -> State:
-    """The trained `"params"`, or else the whole state, and the `"velocity"` if there is just one."""
+    """The trained `"params"`, or else the whole state, and the `"velocity"` if there is one."""
     params = state.get("state")
     if "params" in state:
         params = Parameters(state["params"]).trainable(state["params"])

@@ -1,4 +1,4 @@
-import functools
+import tracemalloc
 
 import jax.numpy as jnp
 import numpy as np
@@ -112,26 +112,44 @@ def test_integer_and_object_axes_reach_the_optimizer_as_they_are(standard_promot
         assert result.run(learning_rate=0.3, **cell).loss == pytest.approx(solo.loss, rel=1e-5)
 
 
-def test_a_factory_that_branches_on_a_traced_axis(standard_promotion):
-    cosine = functools.partial(optax.warmup_cosine_decay_schedule, 0, warmup_steps=2, decay_steps=9)
-    grid = {"learning_rate": [0.1, 0.2]}
-    with pytest.raises(TypeError, match=r"peaks at 1.*learning_rate \* optax.warmup"):
-        om.sweep(
-            bowl(),
-            grid,
-            steps=5,
-            optimizer=lambda learning_rate: om.sgd_momentum(cosine(learning_rate)),
-        )
-    fixed = om.sweep(
-        bowl(),
-        grid,
-        steps=5,
-        optimizer=lambda learning_rate: om.sgd_momentum(
-            lambda step: learning_rate * cosine(1)(step)
-        ),
-    )
-    solo = om.train(bowl(), om.sgd_momentum(cosine(0.2)), steps=5)
-    assert_allclose(fixed.dataset["loss"][1], solo.loss, rtol=1e-5)
+def test_an_axis_of_arrays():
+    masks = [np.arange(2000) < 1000, np.arange(2000) < 999, jnp.ones(2000, bool)]
+
+    def optimizer(learning_rate, mask):
+        return om.sgd_momentum(learning_rate * int(mask.sum()) / 2000)
+
+    result = om.sweep(bowl(), {"learning_rate": 0.1, "mask": masks}, steps=2, optimizer=optimizer)
+    assert result.best.cell["mask"] is masks[2]
+    assert result.run(**result.best.cell).loss == result.best.loss
+    assert result.run(mask=masks[1].copy()).loss > result.run(mask=masks[0]).loss
+
+
+def test_a_number_that_yaml_read_as_a_string_is_named(standard_promotion):
+    def optimizer(learning_rate, weight_decay):
+        return optax.chain(optax.add_decayed_weights(weight_decay), om.sgd_momentum(learning_rate))
+
+    for axis in ([0, "1e-4"], ["1e-4", "1e-3"]):
+        grid = {"learning_rate": 0.1, "weight_decay": axis}
+        with pytest.raises(TypeError, match=r"(?s)weight_decay.*'1e-4'"):
+            om.sweep(bowl(), grid, steps=1, optimizer=optimizer)
+
+
+class Unread(list):
+    def __iter__(self):
+        pytest.fail("The values were read.")
+
+    def __len__(self):
+        return 10**6
+
+
+def test_what_could_never_fit_is_refused_before_it_is_read():
+    with pytest.raises(MemoryError, match="1,000,000,000,000 runs"):
+        om.sweep(bowl(), {"learning_rate": Unread(), "momentum": Unread()}, steps=1)
+    tracemalloc.start()
+    with pytest.raises(MemoryError, match="fewer cells or seeds"):
+        om.sweep(bowl(), {"learning_rate": 0.1}, steps=1, seeds=2e9)
+    peak, _ = tracemalloc.get_traced_memory()[1], tracemalloc.stop()
+    assert peak < 1e7
 
 
 def test_momentum_range():

@@ -12,7 +12,6 @@ import numpy as np
 import pytest
 
 import optax_momentum as om
-from optax_momentum._engine import programs
 
 GRID = {"learning_rate": [0.003, 0.01, 0.03, 0.1, 1e4, 1e5, 1e6], "momentum": [0, 0.5, 0.9]}
 
@@ -40,8 +39,13 @@ if __name__ == "__main__":
             cluster_detection_method="deactivate",
             coordinator_bind_address=f"127.0.0.1:{cluster[0]}",
         )
+    compile_, programs = jax.stages.Lowered.compile, []
+    jax.stages.Lowered.compile = lambda *args: programs.append(compile_(*args)) or programs[-1]
     result = sweep(checkpoint=folder, checkpoint_every=0.3, plan=om.Plan(tile=2))
-    for compiled in programs._cache.values():
+    chunked = sweep(plan=om.Plan(chunk=4, seeds=2))
+    np.testing.assert_allclose(chunked.best.params, result.best.params, rtol=1e-4)
+    assert programs
+    for compiled in programs:
         talk = re.search(r"all-(reduce|gather|to-all)|collective-permute", compiled.as_text())
         assert not talk, talk
     again = sweep(checkpoint=folder)
@@ -49,7 +53,7 @@ if __name__ == "__main__":
     if cluster:
         with pytest.raises(ValueError, match="processes differ in their starting point"):
             om.sweep(om.Problem(jnp.square, float(cluster[1])), GRID, steps=1)
-        with pytest.raises((FileNotFoundError, RuntimeError), match=r"same folder|Another process"):
+        with pytest.raises(ValueError, match="differ in their checkpoint folder"):
             sweep(checkpoint=f"{folder}{cluster[1]}")
     else:
         assert sweep(devices=jax.devices()[1:]).dataset.attrs["device"].startswith("3 x")

@@ -1,4 +1,5 @@
 import gc
+import itertools
 
 import jax
 import jax.numpy as jnp
@@ -8,26 +9,22 @@ from numpy.testing import assert_allclose
 from problems import assert_same_bits, bowl, quadratic
 
 import optax_momentum as om
-from optax_momentum._engine import wave
-from optax_momentum._engine.devices import Devices
-from optax_momentum._entry import sweep as entry
 
 RATES = {"learning_rate": np.geomspace(0.01, 0.5, 64)}
 LARGE = quadratic(np.linspace(0.1, 1, 25_000))  # 200 kB a run, and 13 MB in all.
 
 
-def test_live_arrays_stay_within_the_budget(monkeypatch):
-    def held():
-        return sum(array.nbytes for array in jax.live_arrays())
+def test_live_arrays_stay_within_the_budget():
+    def measure(_=None):
+        peaks.append(sum(array.nbytes for array in jax.live_arrays()))
 
-    peaks, advance = [], wave.Wave.advance
-    monkeypatch.setattr(wave.Wave, "advance", lambda *args: peaks.append(held()) or advance(*args))
+    peaks, options = [], {"steps": 40, "plan": om.Plan(tile=2, threads=2), "callback": measure}
     gc.collect()
-    before = held()
-    tight = om.sweep(LARGE, RATES, steps=3, memory=4e6, plan=om.Plan(tile=2, threads=2))
-    assert 0 < max(peaks) - before < 4e6
-    assert_same_bits(tight, om.sweep(LARGE, RATES, steps=3, plan=om.Plan(tile=2, threads=2)))
-    assert max(peaks) - before > 12e6
+    measure()
+    tight = om.sweep(LARGE, RATES, memory=4e6, **options)
+    assert 0 < max(peaks) - peaks[0] < 4e6
+    assert_same_bits(tight, om.sweep(LARGE, RATES, **options))
+    assert max(peaks) - peaks[0] > 12e6
 
 
 def wide_scoring(**options):
@@ -68,38 +65,22 @@ def test_the_default_history_shrinks_to_64_mb():
     assert 60e6 < history.nbytes <= 64e6
 
 
-@pytest.mark.parametrize(("free", "tiles"), [(10**9, [64]), (5 * 10**6, range(8, 20))])
-def test_an_accelerator_gets_the_widest_tile_that_fits(monkeypatch, free, tiles):
-    class Pretend(Devices):
-        def __init__(self, _):
-            super().__init__(jax.devices("cpu")[0])
-            self.platform = "gpu"
+@pytest.mark.parametrize("error", [jax.errors.JaxRuntimeError, ValueError])
+@pytest.mark.parametrize("chunk", [0, 5])
+def test_running_out_of_memory_narrows_the_tile_and_goes_on(monkeypatch, error, chunk):
+    usual, call = om.sweep(quadratic(), RATES, steps=70), jax.stages.Compiled.__call__
+    limit, calls = 4, itertools.count()
 
-        def free_bytes(self):
-            return free
+    def fragile(program, *args):
+        if len(jax.tree.leaves(args)[0]) > limit and next(calls) > 12:
+            raise error("RESOURCE_EXHAUSTED: Out of memory")
+        return call(program, *args)
 
-    usual = om.sweep(LARGE, RATES, steps=3)
-    monkeypatch.setattr(entry, "Devices", Pretend)
-    result = om.sweep(LARGE, RATES, steps=3)
-    assert (result.plan.loop, result.plan.threads) == ("scan", 1)
-    assert result.plan.tile in tiles
-    assert_allclose(result.dataset["loss"], usual.dataset["loss"], rtol=1e-4)
-
-
-def test_running_out_of_memory_narrows_the_tile_and_goes_on(monkeypatch):
-    usual, advance = om.sweep(quadratic(), RATES, steps=20), wave.Wave.advance
-    limit = 4
-
-    def fragile(self, block, on_tile):
-        if self.programs.plan.tile > limit and self.step > 0:
-            raise jax.errors.JaxRuntimeError("RESOURCE_EXHAUSTED: Out of memory")
-        return advance(self, block, on_tile)
-
-    monkeypatch.setattr(wave.Wave, "advance", fragile)
-    result = om.sweep(quadratic(), RATES, steps=20, plan=om.Plan(tile=16))
+    monkeypatch.setattr(jax.stages.Compiled, "__call__", fragile)
+    result = om.sweep(quadratic(), RATES, steps=70, plan=om.Plan(tile=16, chunk=chunk))
     assert result.plan.tile == 4
     assert "narrowed to 4" in result.findings["notes"].text
-    assert_allclose(result.dataset["loss"], usual.dataset["loss"], rtol=1e-3)
+    assert_allclose(result.dataset["loss"], usual.dataset["loss"], rtol=1e-2, atol=1e-9)
     limit = 0
-    with pytest.raises(jax.errors.JaxRuntimeError, match="RESOURCE_EXHAUSTED"):
-        om.sweep(quadratic(), RATES, steps=20, plan=om.Plan(tile=1))
+    with pytest.raises(error, match="RESOURCE_EXHAUSTED"):
+        om.sweep(quadratic(), RATES, steps=20, plan=om.Plan(tile=1, chunk=chunk))

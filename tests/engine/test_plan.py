@@ -5,23 +5,12 @@ import pytest
 from problems import assert_same_bits, regression
 
 import optax_momentum as om
-from optax_momentum._cells.grid import read_grid
-from optax_momentum._engine.devices import Devices
-from optax_momentum._engine.job import Job, Request
-from optax_momentum._engine.plan import propose
 
 
-def tile(problem, cells=1024):
-    request = Request(
-        problem=problem,
-        cells=read_grid({"learning_rate": np.linspace(0, 1, cells)}, om.sgd_momentum),
-        optimizer=om.sgd_momentum,
-        steps=1,
-        seeds=(0,),
-        history=0,
-        eval_history=False,
-    )
-    return propose(Job(request), Devices(jax.devices("cpu")[0]), om.Plan(threads=2)).tile
+def tile(problem, cells=256):
+    grid, plan = {"learning_rate": np.linspace(0, 1e-9, cells)}, om.Plan(threads=2)
+    options = {"plan": plan, "devices": jax.devices("cpu")[0], "callback": lambda _: True}
+    return om.sweep(problem, grid, steps=2, history=0, **options).plan.tile
 
 
 def linear(outputs, frozen=None):
@@ -33,7 +22,7 @@ def linear(outputs, frozen=None):
 
 def test_tiles_are_wider_the_more_the_cells_share():
     backbone = np.ones((500, 4000), np.float32)
-    assert tile(linear(500)) == 1
+    assert tile(linear(500), cells=16) == 1
     assert 1 < tile(linear(4)) < tile(linear(4, backbone))
     assert tile(linear(1, backbone), cells=8) == 8  # Splitting would compute the backbone twice.
 
@@ -46,7 +35,9 @@ def test_a_plan_can_be_handed_back():
     assert_same_bits(first, again)
 
 
-@pytest.mark.parametrize("fields", [{"tile": 0}, {"threads": 1.5}, {"loop": "while"}])
+@pytest.mark.parametrize(
+    "fields", [{"tile": 0}, {"threads": 1.5}, {"loop": "while"}, {"chunk": 4, "loop": "host"}]
+)
 def test_bad_plans(fields):
     with pytest.raises((ValueError, TypeError), match=next(iter(fields))):
         om.Plan(**fields)

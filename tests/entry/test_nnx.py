@@ -59,6 +59,16 @@ def test_nnx_dropout_differs_by_seed_and_step_from_given_params():
     assert len(np.unique(losses)) == 6
 
 
+def test_of_a_whole_module_only_the_params_are_trained():
+    model = nnx_model(0)
+    model.eval()
+    problem = om.Problem(lambda m, batch: output_error(m(batch[0]), batch[1]), model, data=(X, Y))
+    norm = om.sweep(problem, RATES, steps=4).best.params.layers[1]
+    assert (norm.mean[...] == 0).all()
+    assert (norm.var[...] == 1).all()
+    assert (norm.scale[...] != 1).all()
+
+
 def test_an_nnx_module_that_changes_itself_is_refused():
     problem = om.Problem(
         lambda model, batch: output_error(model(batch[0]), batch[1]), nnx_model(0), data=(X, Y)

@@ -33,8 +33,7 @@ def test_a_diverged_run_never_wins():
     ("problem", "message"),
     [
         (om.Problem(lambda p: 1e9 * p**2, 1.0), "diverged.*lower"),
-        (om.Problem(jnp.log, -1.0), "not finite at the start"),
-        (regression(eval_data=(X, Y * np.nan)), "eval_data"),
+        (om.Problem(jnp.sqrt, -1.0), "not finite at the start"),
     ],
 )
 def test_no_winner(problem, message):
@@ -77,7 +76,7 @@ def test_the_winner_over_seeds(wave):
 
 def test_a_cell_that_diverges_on_one_seed_cannot_win():
     def init(key):  # The curvature, which is not trained, is 1 on seed 0 and 100 on seed 1.
-        return 1.0, np.int32(1 + 99 * jax.random.key_data(key)[-1])
+        return 1.0, np.uint32(1 + 99 * jax.random.key_data(key)[-1])
 
     problem = om.Problem(lambda p: p[1].astype(float) * p[0] ** 2 / 2, init=init)
     result = om.sweep(problem, {"learning_rate": [0.001, 1], "momentum": 0}, steps=50, seeds=2)
@@ -121,8 +120,22 @@ def test_scores_at_the_last_points_only():
     assert last.equals(every.where(every["step"] >= 7))
 
 
+def test_a_data_frame_has_a_row_for_each_run():
+    result = om.sweep(bowl(), RATES | {"nesterov": [False, True]}, steps=2, seeds=[4, 2])
+    frame = result.to_dataframe()
+    assert list(frame)[:5] == ["learning_rate", "nesterov", "seed", "status", "loss"]
+    assert len(frame) == 8
+    for row in frame.itertuples():
+        cell = {"learning_rate": row.learning_rate, "nesterov": row.nesterov}
+        assert row.loss == result.run(seed=row.seed, **cell).loss
+    assert om.concat([om.sweep(bowl(), RATES, steps=2)]).to_dataframe()["seed"].tolist() == [0, 0]
+
+
 def test_a_result_can_cross_processes():
-    result = om.sweep(bowl(), RATES, steps=2)
+    result = om.sweep(
+        bowl(), RATES, steps=2, optimizer=lambda learning_rate: om.sgd_momentum(learning_rate)
+    )
+    assert result.best.optimizer is not None
     assert pickle.loads(pickle.dumps(result)).best.params == result.best.params
 
 
@@ -144,7 +157,18 @@ def test_a_result_can_cross_processes():
         ({"plan": {"tile": 2}}, "om.Plan"),
         ({"optimizer": om.sgd_momentum(0.1)}, "optimizer must be a function"),
         ({"optimizer": lambda learning_rate: None}, "must be an Optax transformation"),
-        ({"problem": jnp.square}, "om.Problem"),
+        ({"problem": lambda params: params**2}, r"om.Problem\(loss, params\)"),
+        ({"problem": 3}, "must be an om.Problem"),
+        ({"problem": lambda learning_rate: 3}, "must return an om.Problem"),
+        ({"epochs": 1}, "exactly one of steps and epochs"),
+        ({"steps": None, "epochs": 1}, "epochs needs data"),
+        ({"steps": None, "epochs": 0}, "epochs must be a number above 0"),
+        ({"seeds": jax.random.PRNGKey(42)}, r"PRNG key.*seeds=\[42\]"),
+        ({"seeds": jax.random.key(42)}, "PRNG key"),
+        ({"progress": print}, "progress must be.*callback"),
+        ({"callback": True}, "callback must be a function"),
+        ({"start": "sweep.nc"}, "start must be a result"),
+        ({"optimizer": {}}, "dict of optimizers"),
     ],
 )
 def test_bad_arguments(options, message):

@@ -27,23 +27,25 @@ def test_path_and_history(loop):
 
 
 @pytest.mark.parametrize("loop", ["scan", "host"])
-def test_a_diverged_run_stops_where_it_did(loop):
+def test_a_diverged_run_stops_at_the_next_check(loop):
     run = om.train(bowl(), om.sgd_momentum(11, 0), steps=1e3, path=True, plan=om.Plan(loop=loop))
-    assert (run.status, run.step, run.opt_state.count) == ("diverged", 20, 20)
-    assert_allclose([run.params, run.path.params[-1]], 1e20, rtol=1e-5)
-    assert np.isnan(run.loss)
+    assert (run.status, run.step) == ("diverged", 64)  # θ is (−10)ᵗ, which overflows at step 39.
+    assert_allclose(run.path.params[:38], (-10.0) ** np.arange(38), rtol=1e-5)
+    assert not np.isfinite([run.params, run.loss]).any()
     assert np.isfinite(run.history).sum() == 20
     with pytest.raises(ValueError, match="diverged"):
         om.train(bowl(), TX, steps=1, start=run)
 
 
-def test_zigzag_fires_in_a_ravine_and_momentum_calms_it():
+def test_zigzag_fires_near_the_stability_limit():
     def zigzag(*cell):
         return om.train(quadratic([1, 100]), om.sgd_momentum(*cell), steps=60, zigzag=True).zigzag
 
     assert zigzag(0.0195, 0) > 0.9
     assert zigzag(0.005, 0) == 0
     assert zigzag(0.003, 0.9) < 0.3
+    assert zigzag(0.015, 0) == pytest.approx(0.12, abs=0.02)  # Momentum alone is no cure.
+    assert zigzag(0.015, 0.9) == pytest.approx(0.44, abs=0.02)
 
 
 def test_scores_at_the_last_few_points():
@@ -74,6 +76,52 @@ def test_n_steps_and_then_m_equal_n_plus_m(data):
         problem, {"learning_rate": [1e-4, 0.05]}, steps=7, seeds=[3], optimizer=optimizer
     ).best
     assert_allclose(om.train(problem, tx, steps=12, start=best).params, whole.params, rtol=1e-5)
+
+
+def test_start_obeys_the_rate_that_is_injected_now(standard_promotion):
+    def tx(rate, every=1):
+        return optax.MultiSteps(optax.inject_hyperparams(om.sgd_momentum)(rate, 0.0), every)
+
+    for make in (tx, lambda rate: optax.inject_hyperparams(om.sgd_momentum)(rate, 0.0)):
+        first = om.train(bowl(), make(0.1), steps=1)
+        assert om.train(bowl(), make(0.001), steps=1, start=first).params == pytest.approx(0.8991)
+
+
+def test_start_obeys_a_setting_in_any_state_and_keeps_what_came_from_the_parameters():
+    def tx(rate):
+        def update(grad, state, params):
+            return -state["rate"] * (grad - state["anchor"] / 2), state
+
+        return optax.GradientTransformation(lambda p: {"rate": rate, "anchor": p}, update)
+
+    first = om.train(bowl(), tx(0.5), steps=1)
+    assert om.train(bowl(), tx(0.1), steps=1, start=first).params == pytest.approx(0.725)
+
+
+@pytest.mark.parametrize(("first", "then"), [("pytorch", "classical"), ("classical", "pytorch")])
+def test_start_refuses_a_velocity_of_the_other_convention(first, then):
+    run = om.train(bowl(), om.sgd_momentum(0.01, convention=first), steps=10)
+    assert isinstance(run.opt_state, om.MomentumState)
+    with pytest.raises(ValueError, match="convention"):
+        om.train(bowl(), om.sgd_momentum(0.01, convention=then), steps=1, start=run)
+    again = om.train(bowl(), om.sgd_momentum(0.01, convention=first), steps=1, start=run)
+    assert again.params == pytest.approx(0.5658, abs=1e-4)
+
+
+def test_a_callback_ends_a_run_that_can_be_carried_on():
+    problem, seen = regression(batch_size=5), []
+    part = om.train(
+        problem, TX, steps=500, callback=lambda run: seen.append(run.step) or run.step > 40
+    )
+    assert (part.status, part.step) == ("pending", seen[-1])
+    assert np.isnan(part.history[part.step :]).all()
+    rest = om.train(problem, TX, steps=500 - part.step, start=part)
+    np.testing.assert_array_equal(rest.params, om.train(problem, TX, steps=500).params)
+
+
+def test_epochs():
+    assert om.train(regression(batch_size=5), TX, epochs=2).step == 10
+    assert om.train(regression(), TX, epochs=3).step == 3
 
 
 def test_bad_arguments(standard_promotion):

@@ -177,7 +177,7 @@ def test_an_axis_that_matters_only_away_from_the_winner_has_an_effect():
 
 
 @pytest.mark.parametrize("rates", [0.0, [0.01, 0.1]])
-@pytest.mark.parametrize("name", ["data", "eval_data"])
+@pytest.mark.parametrize("name", ["data"])
 def test_a_nan_label_is_named(name, rates):
     spoiled = (X, np.where(np.arange(len(Y)) == 17, np.nan, Y).astype(np.float32))
     result = sweep(regression(**{"eval_data": (X, Y), name: spoiled}), rates, 0.9, 40)

@@ -1,8 +1,9 @@
 import functools
 
 import numpy as np
+import optax
 import pytest
-from problems import bowl, quadratic
+from problems import X, Y, bowl, quadratic, regression
 
 import optax_momentum as om
 
@@ -40,6 +41,29 @@ def test_the_default_optimizers_arguments_fill_the_gaps(coarse):
         "nesterov": True,
     }
     assert last.loss == other.best.loss
+
+
+def test_optimizers_of_one_name_and_other_validation_sets_are_refused(standard_promotion):
+    def sweep(rate, optimizer=None, eval_data=(X, Y)):
+        problem = regression(eval_data=eval_data)
+        return om.sweep(problem, {"learning_rate": rate}, steps=3, optimizer=optimizer)
+
+    sgd = sweep(0.1, lambda learning_rate: optax.sgd(learning_rate))
+    assert om.concat([sgd, sweep(0.2, lambda learning_rate: optax.sgd(learning_rate))]).best
+    with pytest.raises(ValueError, match="differ in their optimizer"):
+        om.concat([sgd, sweep(0.2, lambda learning_rate: optax.adam(learning_rate))])
+    with pytest.raises(ValueError, match="differ in their eval_data"):
+        om.concat([sweep(0.1), sweep(0.2, eval_data=(X[:9], Y[:9]))])
+
+
+def test_sweeps_over_other_values_of_the_problems_axes_join():
+    def sweep(size):
+        def problem(batch_size):
+            return regression(batch_size=batch_size)
+
+        return om.sweep(problem, {"batch_size": size, "learning_rate": 0.01}, steps=3)
+
+    assert om.concat([sweep(2), sweep(5)]).dataset["batch_size"].values.tolist() == [2, 5]
 
 
 @pytest.mark.parametrize(

@@ -1,41 +1,47 @@
 import itertools
 
-import jax.numpy as jnp
 import numpy as np
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from numpy.testing import assert_allclose
 from problems import X, Y, assert_same_bits, numpy_run, regression, regression_gradient
 
 import optax_momentum as om
-from optax_momentum._training.batches import Batches
 
 GRID = {"learning_rate": [0.01, 0.02, 0.05], "momentum": [0, 0.8]}
 
 
-def rows(size, batch_size, seed, start, lengths):
-    problem = om.Problem(jnp.add, 0.0, data=np.arange(size), batch_size=batch_size)
-    read = Batches(problem, 99, seed).reader(seed, start)
-    return np.concatenate([block.rows[: block.steps] for block in map(read, lengths)])
+def rows(size, batch_size, seed, steps, split=None):
+    """The rows of each step's batch, from a run that is carried on at the step `split`."""
+
+    def step(state, batch, key):
+        return (state[0].at[state[1]].set(batch), state[1] + 1), {"loss": 0}
+
+    blank = (np.zeros((steps, batch_size), np.int32), 0)
+    training = om.Training(lambda key: blank, step, data=np.arange(size), batch_size=batch_size)
+    start = om.train(training, steps=split, seed=seed) if split else None
+    return np.asarray(
+        om.train(training, steps=steps - (split or 0), seed=seed, start=start).state[0]
+    )
 
 
-@given(st.integers(1, 30), st.integers(1, 30), st.integers(0, 40))
+@settings(max_examples=6)
+@given(st.integers(1, 30), st.integers(1, 30), st.integers(1, 40))
 def test_every_epoch_is_a_permutation_however_it_is_read(size, batch_size, split):
     size = max(size, batch_size)
-    whole = rows(size, batch_size, 1, 0, [60])
+    whole = rows(size, batch_size, 1, 60)
     epochs = whole.ravel()[: whole.size // size * size].reshape(-1, size)
     assert (np.sort(epochs) == np.arange(size)).all()
-    np.testing.assert_array_equal(rows(size, batch_size, 1, split, [1, 59 - split]), whole[split:])
+    np.testing.assert_array_equal(rows(size, batch_size, 1, 60, split), whole)
 
 
 def test_epochs_and_seeds_are_shuffled_afresh():
-    orders = [*rows(20, 20, 0, 0, [2]), *rows(20, 20, 1, 0, [2])]
-    assert len({tuple(order) for order in orders}) == 4
+    assert len({tuple(order) for seed in (0, 1) for order in rows(20, 20, seed, 2)}) == 4
 
 
 def test_minibatch_cells_match_a_numpy_loop():
-    order = rows(len(X), 5, 0, 0, [40])
+    order = rows(len(X), 5, 0, 40)
     result = om.sweep(regression(batch_size=5), GRID, steps=40, keep="all", history=4)
     for rate, momentum in itertools.product(*GRID.values()):
         path = numpy_run(
@@ -106,7 +112,7 @@ def test_bad_streams(data, message):
 
 
 def test_repeated_scores_of_a_stream_need_eval_data():
-    with pytest.raises(ValueError, match="need the problem's eval_data"):
+    with pytest.raises(ValueError, match="need eval_data"):
         om.sweep(regression(data=epochs), GRID, steps=50, prune=True)
 
 

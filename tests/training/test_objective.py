@@ -28,7 +28,16 @@ RATES = {"learning_rate": [0.1, 0.2]}
         (om.Problem(jnp.square, 1.0, stateful=True), r"\(params, state\) pair"),
         (om.Problem(lambda p, state: p, (1.0, 0), stateful=True), r"\(loss, new_state\)"),
         (om.Problem(lambda p, state: (p, [state]), (1.0, 0), stateful=True), "state like"),
-        (om.Problem(lambda p, state: (p, p), (1.0, 0), stateful=True), "starts as int32"),
+        (
+            om.Problem(lambda p, state: (p, jnp.append(state, p)), (1.0, 0.0), stateful=True),
+            "must keep its shape",
+        ),
+        (
+            om.Problem(jnp.square, 1.0, has_aux=True),
+            r"has_aux=True, loss must return \(loss, aux\)",
+        ),
+        (om.Problem(lambda p: (p, p), 1.0, has_aux=True), "dict of named scalars"),
+        (om.Problem(lambda p: (p, {"loss": p}), 1.0, has_aux=True), "'loss', which is taken"),
     ],
 )
 def test_bad_functions(problem, message):
@@ -36,27 +45,15 @@ def test_bad_functions(problem, message):
         om.sweep(problem, RATES, steps=1)
 
 
-def test_leaves_that_are_not_trained_pass_through():
-    params = {"w": np.ones(3), "n": 2, "index": np.array([0, 2]), "f": jnp.square, "none": None}
-    problem = om.Problem(lambda p: p["f"](p["w"][p["index"]][: p["n"]]).sum() / 2, params)
-    result = om.sweep(problem, RATES, steps=2)
-    final = result.best.params
-    assert_allclose(final["w"], [0.46, 1, 0.46], rtol=1e-6)
-    assert (final["n"], final["index"].tolist(), final["f"], final["none"]) == (
-        2,
-        [0, 2],
-        jnp.square,
-        None,
-    )
-    assert result.findings["untrained"].data == {"leaves": ["['index']", "['n']"]}
+def test_aux_scalars_become_curves():
+    def loss(theta, state):
+        return theta**2 / 2, state + 1, {"size": jnp.abs(theta), "calls": state}
 
-
-def test_a_tuple_of_plain_numbers_is_all_trained():
-    run = om.train(om.Problem(lambda p: (p[0] ** 2 + p[1] ** 2) / 2, (-1.0, 1)), TX, steps=2)
-    assert_allclose(run.params, [-0.72, 0.72], rtol=1e-6)
-    frozen = om.train(om.Problem(lambda p: p["w"] + p["b"], {"w": 1.0, "b": 0}), TX, steps=1)
-    assert "untrained" not in repr(run)
-    assert "untrained=(\"['b']\",)" in repr(frozen)
+    problem = om.Problem(loss, (1.0, 0), stateful=True, has_aux=True)
+    result = om.sweep(problem, RATES, steps=3)
+    assert_allclose(result.dataset["train_size"][0], [1, 0.9, 0.72], rtol=1e-6)
+    assert result.best.train_history["calls"].tolist() == [0, 1, 2]
+    assert result.best.loss == pytest.approx(result.best.params**2 / 2)
 
 
 def test_half_precision_keeps_master_weights():
@@ -100,15 +97,21 @@ def test_state_is_carried_for_each_cell():
     assert result.best.state["calls"] == 3
 
 
-def test_a_key_in_a_given_state_follows_the_seed():
+@pytest.mark.parametrize("make_key", [jax.random.key, jax.random.PRNGKey])
+def test_a_key_in_a_given_state_follows_the_seed(make_key):
     def loss(theta, state):
         key, use = jax.random.split(state)
         return 0 * theta + jax.random.normal(use), key
 
-    problem = om.Problem(loss, (0.0, jax.random.key(7)), stateful=True)
+    problem = om.Problem(loss, (0.0, make_key(7)), stateful=True)
     noise = om.sweep(problem, RATES, steps=3, seeds=3).dataset["history"].values[0]
     assert len(np.unique(noise)) == 9
     assert_allclose(noise[0, 0], loss(0.0, jax.random.key(7))[0], rtol=1e-6)
+
+
+def test_a_pair_of_integers_that_is_no_key_is_left_alone():
+    problem = om.Problem(lambda p, state: (p**2, state), (1.0, np.uint32([3, 4])), stateful=True)
+    assert om.train(problem, TX, steps=1, seed=5).state.tolist() == [3, 4]
 
 
 def test_scores_come_from_eval_data_and_evaluate():

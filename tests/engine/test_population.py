@@ -8,6 +8,7 @@ import subprocess
 import sys
 import termios
 import threading
+import time
 
 import jax
 import jax.numpy as jnp
@@ -20,8 +21,6 @@ from numpy.testing import assert_allclose, assert_array_equal
 from problems import CURVATURES, X, Y, assert_same_bits, bowl, numpy_run, quadratic, regression
 
 import optax_momentum as om
-from optax_momentum._engine import driver, wave
-from optax_momentum._engine.workers import workers
 
 GRID = {"learning_rate": [0.01, 0.05, 30.0], "momentum": [0, 0.5, 0.9], "nesterov": [False, True]}
 PLANS = [
@@ -31,6 +30,7 @@ PLANS = [
     om.Plan(tile=4, loop="host", score_tile=1),
     om.Plan(tile=1, loop="host"),
     om.Plan(tile=16),
+    om.Plan(tile=4, chunk=32),
     om.Plan(tile=4, scalars=True),
     om.Plan(tile=1, scalars=True, loop="host"),
 ]
@@ -63,17 +63,17 @@ def test_every_plan_matches_numpy_and_optax(plan, references):
     assert all(v in (None, getattr(result.plan, k)) for k, v in vars(plan).items())
     for cell, path, losses, solo in references:
         run = result.run(**cell)
-        overflows = np.flatnonzero(losses > np.finfo(np.float32).max / 2)
-        if overflows.size:
-            assert (run.status, run.step) == ("diverged", overflows[0])
+        if cell["learning_rate"] == 30:
+            assert (run.status, run.step) == ("diverged", 32)
             assert np.isnan(run.loss)
         else:
             assert (run.status, run.step) == ("complete", 40)
             assert_allclose(run.params, path[-1], atol=1e-6)
             assert_allclose(run.params, solo, atol=1e-6)
             assert_allclose(run.loss, losses[-1], rtol=1e-3, atol=1e-9)
-        expected = np.where(run.history_steps < run.step, losses[run.history_steps], np.nan)
-        assert_allclose(run.history, expected, rtol=1e-3, atol=1e-9)
+        expected = losses[run.history_steps]
+        assert_allclose(run.history[expected < 1e38], expected[expected < 1e38], 1e-3, 1e-9)
+        assert np.isnan(run.history[run.history_steps >= run.step]).all()
     assert result.steps_spent == result.dataset["steps_run"].sum()
 
 
@@ -114,29 +114,47 @@ def test_bits_do_not_depend_on_position_or_neighbours(
     assert_array_equal(run(rates, threads=threads, wave=wave), alone)
 
 
-def test_bits_do_not_depend_on_segment_lengths(monkeypatch):
-    def sweep():
-        return om.sweep(network(), {"learning_rate": [0.01, 0.1, 1e9]}, steps=70, history=6)
+def test_bits_do_not_depend_on_segment_lengths():
+    def sweep(**options):
+        grid = {"learning_rate": [0.01, 0.1, 1e9]}
+        return om.sweep(network(), grid, steps=70, history=6, **options)
 
-    usual = sweep()
-    for length in (1, 11):
-        monkeypatch.setattr(driver._Driver, "_pace", lambda *_, length=length: length)
-        assert_same_bits(sweep(), usual)
+    usual, stopping = sweep(), sweep(eval_history=True)
+    assert usual.dataset.equals(stopping.dataset.drop_vars("eval_loss"))
+    slow = sweep(callback=lambda _: time.sleep(0.01))
+    assert_same_bits(slow, usual)
 
 
-def test_diverged_runs_stop_costing_tiles(monkeypatch):
-    work, advance = [], wave.Wave.advance
-
-    def counted(self, block, on_tile):
-        work.append(len(self._slots) * block.steps)
-        return advance(self, block, on_tile)
-
-    monkeypatch.setattr(wave.Wave, "advance", counted)
-    rates = np.ravel([np.linspace(0.01, 0.1, 16), np.linspace(1e8, 1e9, 16)], "F")
-    om.sweep(
-        bowl(), {"learning_rate": rates}, steps=1000, plan=om.Plan(tile=4), devices=jax.devices()[0]
+@pytest.mark.parametrize("seeds", [1, 2, 5])
+def test_seeds_that_share_a_tile_each_get_their_own_batches_and_start(seeds):
+    problem = om.Problem(
+        network().loss, init=lambda key: jax.random.normal(key, (4, 11)), data=(X, Y), batch_size=7
     )
-    assert sum(work) < 0.52 * 8 * 1000
+    grid, listed = {"learning_rate": [0.001, 0.003, 1e9]}, [7, 0, 3, 9, 1]
+    plan = om.Plan(tile=2, seeds=seeds)
+    result = om.sweep(problem, grid, steps=40, seeds=listed, keep="all", plan=plan)
+    for seed in listed:
+        run = result.run(learning_rate=0.003, seed=seed)
+        solo = om.train(problem, om.sgd_momentum(0.003), steps=40, seed=seed)
+        assert_allclose(run.params, solo.params, rtol=1e-3, atol=1e-5)
+        assert_allclose(run.history, solo.history, rtol=1e-3)
+    assert om.sweep(problem, grid, steps=1, seeds=64).plan.seeds > 1
+
+
+@pytest.mark.parametrize("chunk", [0, 8])
+def test_diverged_runs_stop_costing_tiles(chunk):
+    rows = []
+
+    def counting(factor):
+        def step(x, batch, key):
+            jax.debug.callback(rows.append, x)
+            return x * factor, {"loss": x}
+
+        return om.Training(lambda key: 1.0, step)
+
+    factors = np.ravel([np.linspace(0.5, 1, 4), np.linspace(1e8, 1e9, 4)], "F")
+    om.sweep(counting, {"factor": factors}, steps=400, plan=om.Plan(tile=2, chunk=chunk))
+    assert 4 * 400 < len(rows) < 0.6 * 8 * 400
 
 
 @pytest.mark.parametrize(("steps", "noticed"), [(10, 10), (100, 32)])
@@ -148,7 +166,7 @@ def test_parameters_that_are_not_finite_under_a_finite_loss(steps, noticed, loop
     )
     assert result.dataset["status"].values.tolist() == ["complete", "diverged"]
     assert result.dataset["steps_run"].values.tolist() == [steps, noticed]
-    assert om.train(problem, om.sgd_momentum(1e38), steps=steps).step == 1
+    assert om.train(problem, om.sgd_momentum(1e38), steps=steps).step == noticed
 
 
 def test_a_run_recovers_from_a_huge_finite_loss():
@@ -179,13 +197,18 @@ def test_the_optimizer_is_given_the_loss(standard_promotion):
 
 
 def test_workers_have_the_callers_settings():
-    def settings():
-        return threading.get_ident(), jax.enable_x64.value, jax.default_matmul_precision.value
+    seen = set()
 
-    with jax.enable_x64(True), jax.default_matmul_precision("highest"), workers(1) as submit:
-        thread, *values = submit(settings).result()
-    assert thread != threading.get_ident()
-    assert values == [True, "highest"]
+    def note():
+        seen.add((threading.get_ident(), jax.enable_x64.value))
+        return np.float64(0)
+
+    with jax.enable_x64(True):
+        nothing = jax.ShapeDtypeStruct((), np.float64)
+        problem = om.Problem(lambda p: p**2 + jax.pure_callback(note, nothing), 1.0)
+        om.train(problem, om.sgd_momentum(0.1), steps=2)
+    assert seen
+    assert all(thread != threading.get_ident() and wide for thread, wide in seen)
 
 
 def test_float64_holds_in_every_thread(x64):
@@ -204,19 +227,16 @@ def test_a_float64_grid_leaves_float32_parameters_so(x64):
 
 ENDLESS = """
 import signal, time, jax, numpy as np, optax_momentum as om
-from optax_momentum._engine import wave
 
 signal.signal(signal.SIGINT, signal.default_int_handler)
-advance, began = wave.Wave.advance, []
-def announce(self, block, on_tile):
+began = []
+def announce(result):
     began.append(time.monotonic())
-    if began[-1] - began[0] > 2 and not hasattr(wave, "told"):
-        wave.told = print("training", flush=True)
-    return advance(self, block, on_tile)
-wave.Wave.advance = announce
+    if began[-1] - began[0] > 2 and not hasattr(om, "told"):
+        om.told = print("training", flush=True)
 try:
     problem = om.Problem(lambda p: jax.numpy.cos(p).sum(), np.ones(1000))
-    om.sweep(problem, {"learning_rate": np.linspace(0.1, 1, 64)}, steps=10**9)
+    om.sweep(problem, {"learning_rate": np.linspace(0.1, 1, 64)}, steps=10**9, callback=announce)
 except KeyboardInterrupt:
     print("stopped")
 """
