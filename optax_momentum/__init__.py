@@ -3,7 +3,7 @@
 from optax_momentum import theory
 from optax_momentum._cells.grid import momentum_range
 from optax_momentum._engine.plan import Plan
-from optax_momentum._entry.paths import plot_paths
+from optax_momentum._entry.paths import plot_paths, plot_steps
 from optax_momentum._entry.sweep import sweep
 from optax_momentum._entry.train import train
 from optax_momentum._entry.tune import tune
@@ -37,6 +37,7 @@ __all__ = [
     "load",
     "momentum_range",
     "plot_paths",
+    "plot_steps",
     "sgd_momentum",
     "sweep",
     "theory",

@@ -1,14 +1,16 @@
-"""`plot_paths`: runs over the contours of their loss."""
+"""Pictures of where runs went: over their loss, and step by step."""
 
-from collections.abc import Mapping
-from typing import TYPE_CHECKING
+from collections.abc import Callable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
 
 import jax
 import numpy as np
 from jax.flatten_util import ravel_pytree
 
-from optax_momentum._results.canvas import canvas
-from optax_momentum._results.run import Run
+from optax_momentum._checks import whole_number
+from optax_momentum._programs.arrays import PyTree
+from optax_momentum._results.canvas import canvas, canvases
+from optax_momentum._results.run import Path, Run
 from optax_momentum._training.data import as_arrays
 from optax_momentum._training.objective import Objective
 from optax_momentum._training.problem import Problem, check_problem
@@ -16,6 +18,8 @@ from optax_momentum._training.problem import Problem, check_problem
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
     from matplotlib.figure import Figure
+
+Heights = Callable[[np.ndarray], np.ndarray]  # From rows of parameters to the loss at each.
 
 
 def plot_paths(
@@ -25,10 +29,10 @@ def plot_paths(
     *,
     extent: tuple[float, float, float, float] | None = None,
 ) -> "Figure":
-    """Draws runs' paths over the contours of a loss of two parameters.
+    """Draws runs' paths over their loss: its contours for two parameters, or its curve for one.
 
     Args:
-        problem: The problem that was trained. The contours are of its loss on all of its data.
+        problem: The problem that was trained. What is drawn is its loss on all of its data.
         runs: A run from `om.train(..., path=True)`, or a dict of them by label.
         ax: Where to draw. By default, on a new figure.
         extent: The left, right, bottom and top. By default, a box around the paths.
@@ -43,53 +47,132 @@ def plot_paths(
     origin, parameters = objective.arrays(0), objective.parameters
     trained = parameters.trained(origin["params"])
     start, unravel = ravel_pytree(trained)
-    if start.size != 2 or np.iscomplexobj(start) or callable(problem.data):
+    if start.size not in (1, 2) or np.iscomplexobj(start) or callable(problem.data):
         raise ValueError(
-            "plot_paths needs a loss of two real parameters, on arrays or no data, but this one "
-            f"has {start.size} of dtype {start.dtype}."
+            "plot_paths needs a loss of one or two real parameters, on arrays or no data, but this "
+            f"one has {start.size} of dtype {start.dtype}."
         )
     paths = {}
-    for name, run in ({"": runs} if isinstance(runs, Run) else runs).items():
-        if run.path is None:
-            raise ValueError(f"The run {name!r} has no path. Train it with path=True.")
-        leaves = jax.tree.leaves(run.path.params)
-        places = np.hstack([np.reshape(x, (len(x), -1)) for x in leaves]).astype(float)
+    for name, path in _paths(runs).items():
+        if (places := _rows(path.params)).shape[1] != start.size:
+            raise ValueError(
+                f"The run {name!r} has {places.shape[1]} parameters, and this problem has "
+                f"{start.size}. Pass the problem that it was trained on."
+            )
         paths[name] = places[np.isfinite(places).all(axis=1)]
     low, high = _frame(list(paths.values())) if extent is None else np.reshape(extent, (2, 2)).T
-    grid = np.stack(np.meshgrid(*np.linspace(low, high, 200).T), axis=-1)
     data, key = jax.device_put(as_arrays("data", problem.data, {})), jax.random.key(0)
 
     def height(place: jax.Array) -> jax.Array:
         there = parameters.replace(origin["params"], unravel(place))
         return objective.loss(there, origin["state"], data, key).loss
 
-    heights = np.asarray(
-        jax.lax.map(height, grid.reshape(-1, 2).astype(start.dtype), batch_size=200)
-    )
-    figure, ax_ = canvas(ax)
-    # Quantiles give evenly spread contours at any scale, and squaring crowds them at the bottom.
-    levels = np.unique(np.nanquantile(heights, np.linspace(0.05, 0.97, 14) ** 2))
-    ax_.contour(
-        *np.moveaxis(grid, -1, 0),
-        heights.reshape(200, 200),
-        levels,
-        colors="0.8",
-        linewidths=0.8,
-        linestyles="solid",
-    )
-    for name, path in paths.items():
-        (line,) = ax_.plot(*path.T, marker=".", markersize=4, linewidth=1, label=name)
-        ax_.plot(*path[-1], marker="o", color=line.get_color(), markeredgecolor="black", zorder=4)
-        ax_.plot(*path[0], marker="s", color="black", zorder=4)
+    def heights(places: np.ndarray) -> np.ndarray:
+        return np.asarray(jax.lax.map(height, places.astype(start.dtype), batch_size=200))
+
     names = [
         name + f"[{index}]" * (leaf.size > 1)
         for name, leaf in zip(parameters.names, trained, strict=True)
         for index in range(leaf.size)
     ]
-    ax_.set(xlim=(low[0], high[0]), ylim=(low[1], high[1]), xlabel=names[0], ylabel=names[1])
+    figure, ax_ = canvas(ax)
+    if start.size == 1:
+        bottom, top = _draw_curve(ax_, heights, low[0], high[0])
+        if extent is None:
+            low, high = np.append(low, bottom), np.append(high, top)
+        paths = {name: np.column_stack([path, heights(path)]) for name, path in paths.items()}
+    else:
+        _draw_contours(ax_, heights, low, high)
+    for name, places in paths.items():
+        (line,) = ax_.plot(*places.T, marker=".", markersize=4, linewidth=1, label=name)
+        ax_.plot(*places[-1], marker="o", color=line.get_color(), markeredgecolor="black", zorder=4)
+        ax_.plot(*places[0], marker="s", color="black", zorder=4)
+    ax_.set(xlim=(low[0], high[0]), ylim=(low[1], high[1]))
+    ax_.set(xlabel=names[0], ylabel=[*names, "loss"][1])
     if any(paths):
         ax_.legend(fontsize="small")
     return figure
+
+
+def plot_steps(
+    runs: Run | Mapping[str, Run], ax: "Sequence[Axes] | None" = None, *, index: int = 0
+) -> "Figure":
+    """Draws one parameter θ against the step, and below it that parameter's velocity.
+
+    Args:
+        runs: A run of `sgd_momentum` from `om.train(..., path=True)`, or a dict of them by label.
+        ax: Two axes to draw on, for θ and for the velocity. By default, on a new figure.
+        index: Which parameter, counting through the flattened leaves.
+
+    Example:
+        >>> problem = om.Problem(lambda theta: theta**2, 10.0)
+        >>> optimizers = {"plain": om.sgd_momentum(0.05, 0), "heavy": om.sgd_momentum(0.05, 0.9)}
+        >>> runs = {k: om.train(problem, tx, steps=40, path=True) for k, tx in optimizers.items()}
+        >>> om.plot_steps(runs).savefig("steps.png")
+    """
+    index, lines = whole_number("index", index, 0), {}
+    for name, path in _paths(runs).items():
+        if path.velocity is None:
+            raise ValueError(
+                f"The run {name!r} has no velocity. Train it with exactly one om.sgd_momentum."
+            )
+        places, velocities = _rows(path.params), _rows(path.velocity)
+        if places.shape != velocities.shape or np.iscomplexobj(places):
+            raise ValueError(
+                f"plot_steps needs real parameters that each have a velocity, but the run {name!r} "
+                f"has {places.shape[1]} of {places.dtype}, and {velocities.shape[1]} velocities."
+            )
+        if index >= places.shape[1]:
+            raise ValueError(f"index must be below {places.shape[1]}, but is {index}.")
+        lines[name] = path.steps, np.column_stack([places[:, index], velocities[:, index]])
+    figure, panels = canvases(ax, 2, 1, figsize=(7, 5), sharex=True)
+    for column, (panel, title) in enumerate(zip(panels, ("θ", "velocity"), strict=True)):
+        for name, (steps, values) in lines.items():
+            panel.plot(steps, values[:, column], marker=".", markersize=4, linewidth=1, label=name)
+        panel.axhline(0, color="0.8", linewidth=0.8, zorder=0)
+        panel.set_ylabel(title)
+    panels[1].set_xlabel("step")
+    if any(lines):
+        panels[0].legend(fontsize="small")
+    return figure
+
+
+def _paths(runs: Run | Mapping[str, Run]) -> dict[str, Path]:
+    labelled = dict(runs) if isinstance(runs, Mapping) else {"": runs}
+    if not labelled or not all(isinstance(run, Run) for run in labelled.values()):
+        raise TypeError("runs must be a run from om.train, or a dict of one or more by label.")
+    paths = {}
+    for name, run in labelled.items():
+        if run.path is None:
+            raise ValueError(f"The run {name!r} has no path. Train it with path=True.")
+        paths[str(name)] = run.path
+    return paths
+
+
+def _rows(tree: PyTree) -> np.ndarray:
+    """A path's leaves side by side, with a row for each step."""
+    leaves = [np.reshape(x, (len(x), -1)) for x in jax.tree.leaves(tree)]
+    return np.hstack([x.astype(complex if np.iscomplexobj(x) else float) for x in leaves])
+
+
+def _draw_curve(ax: Any, heights: Heights, left: float, right: float) -> tuple[float, float]:
+    """Returns the bottom and top of a box around it."""
+    places = np.linspace(left, right, 200)
+    losses = heights(places[:, None])
+    ax.plot(places, losses, color="0.8", linewidth=2)
+    finite = losses[np.isfinite(losses)]
+    margin = 0.05 * np.ptp(finite) or 1
+    return finite.min() - margin, finite.max() + margin
+
+
+def _draw_contours(ax: Any, heights: Heights, low: np.ndarray, high: np.ndarray) -> None:
+    grid = np.stack(np.meshgrid(*np.linspace(low, high, 200).T), axis=-1)
+    losses = heights(grid.reshape(-1, 2)).reshape(200, 200)
+    # Quantiles give evenly spread contours at any scale, and squaring crowds them at the bottom.
+    levels = np.unique(np.nanquantile(losses, np.linspace(0.05, 0.97, 14) ** 2))
+    ax.contour(
+        *np.moveaxis(grid, -1, 0), losses, levels, colors="0.8", linewidths=0.8, linestyles="solid"
+    )
 
 
 def _frame(paths: list[np.ndarray]) -> tuple[np.ndarray, np.ndarray]:

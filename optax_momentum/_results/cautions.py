@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from optax_momentum._cells.grid import is_numeric
-from optax_momentum._results.dataset import Trials, digits, show
+from optax_momentum._results.dataset import Trials, curve_title, digits, show
 from optax_momentum._results.edges import open_ends
 from optax_momentum._results.failures import unbounded
 from optax_momentum._results.findings import Finding
@@ -17,6 +17,19 @@ def cautions(trials: Trials, best: int) -> Iterator[Finding]:
         yield from near_divergence(trials, best)
         yield from list(unbounded(trials, best)) or still_improving(trials, best)
         yield from overshoot(trials, best)
+
+
+def setup(trials: Trials) -> Iterator[Finding]:
+    """What is amiss in the problem itself, however its runs end."""
+    if trials.facts.noisy_scores:
+        yield Finding(
+            "noisy_scores",
+            "A score was computed with random noise on, as in training. That favours the cells "
+            "with the least noise, such as no dropout.",
+            {},
+            "Score without it in evaluate"
+            + ("." if trials.facts.of_training else ', and return "loss" from there too.'),
+        )
     if names := trials.facts.untrained:
         listing = ", ".join(f"params{name}" for name in names[:3]) + ", ..." * (len(names) > 3)
         text = f"Integer leaves were not trained: {listing}."
@@ -53,10 +66,14 @@ def near_divergence(trials: Trials, best: int) -> Iterator[Finding]:
 def still_improving(trials: Trials, best: int) -> Iterator[Finding]:
     """Compares the last fifth of the curve with the fifth before it."""
     # Training loss goes on falling while a model overfits, so the scores' curve says more.
-    validated = trials.facts.scored_on == "validation"
-    held_out = validated and "eval_loss" in trials.dataset
-    curve = trials.curve(best, "eval_loss" if held_out else "history")[1]
-    if len(curve) < 5:
+    facts = trials.facts
+    validated = facts.scored_on == "validation"
+    name: str | None = "eval_loss" if validated and "eval_loss" in trials.curves else "history"
+    sign = 1
+    if not facts.descends or name not in trials.curves:
+        name, sign = trials.metric_curve, 1 if facts.mode == "min" else -1
+    curve = sign * trials.curve(best, name)[1]
+    if name is None or len(curve) < 5:
         return
     fifth = len(curve) // 5
     before, after = curve[-2 * fifth : -fifth], curve[-fifth:]
@@ -65,21 +82,23 @@ def still_improving(trials: Trials, best: int) -> Iterator[Finding]:
     # A loss that is a millionth of its start has arrived, however fast it still shrinks.
     shrinking = fall > 0.1 * abs(before.mean()) and abs(after.mean()) > 1e-6 * abs(curve[0])
     if whole > 0 and fall > 2.5 * error and (shrinking or fall > 0.02 * whole):
-        shown = digits(before.mean(), after.mean(), least=3)
+        old, new = sign * float(before.mean()), sign * float(after.mean())
+        shown = digits(old, new, least=3)
         yield Finding(
             "still_improving",
-            f"Its {'validation' if held_out else 'training'} loss was still falling at the end, "
-            f"from {before.mean():.{shown}g} to {after.mean():.{shown}g} over the last two fifths.",
-            {"before": float(before.mean()), "after": float(after.mean())},
+            f"Its {curve_title(name, facts.scored_on)} was still "
+            f"{'falling' if sign > 0 else 'rising'} at the end, from {old:.{shown}g} to "
+            f"{new:.{shown}g} over the last two fifths.",
+            {"before": old, "after": new, "curve": name},
             "A longer run may do better, or overfit: sweep with eval_history=True to see which."
-            if validated and not held_out
-            else "Raise steps: a longer run may have another winner.",
+            if validated and not name.startswith("eval_")
+            else f"Raise {facts.unit}s: a longer run may have another winner.",
         )
 
 
 def overshoot(trials: Trials, best: int) -> Iterator[Finding]:
     """Looks for a rise that gives back a good part of the fall before it."""
-    steps, curve = trials.curve(best)
+    points, curve = trials.descent(best)
     if len(curve) < 3:
         return
     lowest = np.minimum.accumulate(curve)
@@ -94,12 +113,13 @@ def overshoot(trials: Trials, best: int) -> Iterator[Finding]:
         peak = int(np.where(shot, rise, 0).argmax())
         low, high = float(lowest[peak]), float(curve[peak])
         shown = digits(low, high, least=3)
-        advice, values = _steadier(trials, best, int(steps[shot.argmax()]))
+        unit, swing = trials.facts.unit, points[shot.argmax()] * trials.paces[best]
+        advice, values = _steadier(trials, best, max(1, round(swing)))
         yield Finding(
             "overshoot",
             f"It overshot: its training loss fell to {low:.{shown}g}, then shot up to "
-            f"{high:.{shown}g} at step {steps[peak]:,}.",
-            {"step": int(steps[peak]), "low": low, "peak": high, "try": values},
+            f"{high:.{shown}g} at {unit} {trials.moment(points[peak])}.",
+            {unit: points[peak].item(), "low": low, "peak": high, "try": values},
             f"For a steadier run, {advice}.",
         )
 
@@ -114,10 +134,14 @@ def _steadier(trials: Trials, best: int, swing: int) -> tuple[str, dict[str, flo
         float(trials.cells.momenta(best)),
         trials.hyperparams(best).get("learning_rate"),
     )
-    if momentum <= 0:
-        return f"lower {trials.rate_axis}", {}
+    swept = "momentum" in trials.cells.axes and "momentum" not in trials.ignored(best)
+    if swept and momentum <= 0:
+        return (
+            f"lower {trials.rate_axis if trials.rate_axis in trials.cells.axes else 'its rate'}",
+            {},
+        )
     if not trials.facts.default_optimizer:
-        if "momentum" in trials.cells.axes:
+        if swept:
             return "lower momentum", {}
         return "lower the optimizer's momentum if it has any, or else its learning rate", {}
     # The curve is sampled, and may miss the first swing. So the memory is at least cut to a third.

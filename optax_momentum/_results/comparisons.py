@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from optax_momentum._results.dataset import Trials, count, digits
+from optax_momentum._results.dataset import Trials, digits
 from optax_momentum._results.edges import End, open_ends
 from optax_momentum._results.findings import Finding, alike
 
@@ -22,20 +22,42 @@ class Side(NamedTuple):
     cells: np.ndarray  # A mask.
 
 
+class Doubt(NamedTuple):
+    """Why a side that is behind has not lost."""
+
+    reason: str  # It follows "since".
+    next_step: str | None = None
+    edges: tuple[End, ...] = ()
+
+
 def momentum(trials: Trials, ends: Ends | None = None) -> Iterator[Finding]:
     plain, sgd = trials.cells.momenta() == 0, trials.facts.default_optimizer
-    method = Side("cell with momentum", ~plain)
-    baseline = Side("plain SGD" if sgd else "cell with momentum=0", plain)
+    own = _one_optimizer(trials, "momentum", ~plain, plain)
+    method = Side("cell with momentum", own & ~plain)
+    baseline = Side("plain SGD" if sgd else "cell with momentum=0", own & plain)
     yield from compare(trials, "Momentum", method, baseline, ends)
 
 
 def nesterov(trials: Trials) -> Iterator[Finding]:
     if "nesterov" in trials.cells.axes:
         # At γ = 0 the two are one method.
-        moving, on = trials.cells.momenta() != 0, trials.cells.column("nesterov").astype(bool)
+        moving = (trials.cells.momenta() != 0) | ~trials.takes("momentum")
+        on = trials.cells.column("nesterov").astype(bool)
+        moving &= _one_optimizer(trials, "nesterov", moving & on, moving & ~on)
         noun = "heavy ball" if trials.facts.default_optimizer else "cell with nesterov=False"
         method = Side("cell with nesterov=True", moving & on)
         yield from compare(trials, "Nesterov", method, Side(noun, moving & ~on))
+
+
+def _one_optimizer(trials: Trials, axis: str, one: np.ndarray, other: np.ndarray) -> np.ndarray:
+    """The cells of the best optimizer that takes `axis` and has cells on both sides.
+
+    Across optimizers, a gap could be theirs and not the axis's.
+    """
+    able = trials.takes(axis)
+    for own in trials.rivals.values():
+        able[own] &= (own & one).any() and (own & other).any()
+    return able if (best := trials.best(able)) is None else able & trials.kin(best)
 
 
 def compare(
@@ -52,50 +74,66 @@ def compare(
     kind, opening = name.lower(), f"{name} has no verdict"
     if new is None or old is None:
         missing = method if new is None else baseline
-        step = _NO_PRUNING if _was_pruned(trials, missing) else lower_rates(trials)
+        step = for_absent(trials, missing)
         yield Finding(kind, f"{opening}: no {missing.noun} completed.", {"helped": None}, step)
         return
-    steps, old_steps = _steps_to_reach(trials, new, old), _steps_to_reach(trials, old, old)
-    if level := _level(trials, new, old):
+    steps, old_steps = _time_to_reach(trials, new, old), _time_to_reach(trials, old, old)
+    if level := is_level(trials, new, old):
         ahead = steps is not None and old_steps is not None and steps < 2 / 3 * old_steps
     else:
         ahead = bool(trials.badness[new] < trials.badness[old])
-    loser, its_best = (baseline, old) if ahead else (method, new)
-    edges = (ends or functools.partial(open_ends, trials))(its_best, loser.cells)
-    doubt, next_step = None, None
-    if trials.stalled(new) and trials.stalled(old):
-        doubt, edges = "neither side beat the start", []
-    elif edges:
-        doubt = f"the best {loser.noun} is at the edge of what was tried"
-        next_step = f"Add {' and '.join(edge.advice for edge in edges)}."
-    elif _was_pruned(trials, loser):
-        doubt, next_step = f"pruning may have stopped the best {loser.noun}", _NO_PRUNING
+    loser, its_best, leader = (baseline, old, new) if ahead else (method, new, old)
+    doubt = find_doubt(trials, leader, loser, its_best, ends)
     shown = digits(trials.score(new), trials.score(old))
     scores = (
         f"{trials.facts.metric} {trials.score(new):.{shown}g} against "
         f"{trials.score(old):.{shown}g} for the best {baseline.noun} ({trials.describe(old)})"
     )
     if doubt:
-        text = f"{opening}, since {doubt}. So far: {scores}."
+        text = f"{opening}, since {doubt.reason}. So far: {scores}."
     else:
         text = f"{name} {_verdict(trials, ahead, level)}: {scores}"
         if level:
             text += ", a tie" if trials.score(new) == trials.score(old) else ", too close to call"
-        text += f".{_speed(steps, old_steps)}"
+        text += f".{_speed(trials, steps, old_steps)}"
     data: dict[str, Any] = {
         "helped": None if doubt else ahead,
-        "edges": [(edge.axis, edge.side) for edge in edges],
+        "edges": [(edge.axis, edge.side) for edge in doubt.edges] if doubt else [],
         "hyperparams": trials.hyperparams(new),
         "score": trials.score(new),
-        "steps": steps,
+        f"{trials.facts.unit}s": steps,
         "baseline_hyperparams": trials.hyperparams(old),
         "baseline_score": trials.score(old),
-        "baseline_steps": old_steps,
+        f"baseline_{trials.facts.unit}s": old_steps,
     }
-    yield Finding(kind, text, data, next_step)
+    yield Finding(kind, text, data, doubt.next_step if doubt else None)
+
+
+def find_doubt(
+    trials: Trials, leader: int, loser: Side, its_best: int, ends: Ends | None = None
+) -> Doubt | None:
+    """What keeps `loser` from having had its chance against the cell `leader`, if anything."""
+    if trials.stalled(leader) and trials.stalled(its_best):
+        return Doubt("neither side beat the start")
+    if edges := (ends or functools.partial(open_ends, trials))(its_best, loser.cells):
+        return Doubt(
+            f"the best {loser.noun} is at the edge of what was tried",
+            f"Add {' and '.join(edge.advice for edge in edges)}.",
+            tuple(edges),
+        )
+    if _was_pruned(trials, loser):
+        return Doubt(f"pruning may have stopped the best {loser.noun}", _NO_PRUNING)
+    return None
+
+
+def for_absent(trials: Trials, side: Side) -> str:
+    """What to do about a side of which no cell completed."""
+    return _NO_PRUNING if _was_pruned(trials, side) else lower_rates(trials)
 
 
 def lower_rates(trials: Trials) -> str:
+    if trials.rate_axis not in trials.cells.axes:
+        return "Try it with a lower learning rate."
     return f"Add lower values of {trials.rate_axis}."
 
 
@@ -108,14 +146,14 @@ def _verdict(trials: Trials, helped: bool, level: bool) -> str:
     return verdict
 
 
-def _speed(steps: int | None, old_steps: int | None) -> str:
+def _speed(trials: Trials, steps: float | None, old_steps: float | None) -> str:
     if old_steps is None:
         return ""
     if steps is None:
         return " It never got to that run's final training loss and stayed there."
     return (
-        f" It took {count(steps, 'step')} to reach that run's final training loss; "
-        f"that run took {old_steps:,}."
+        f" It took {trials.span(steps)} to reach that run's final training loss; "
+        f"that run took {trials.moment(old_steps)}."
     )
 
 
@@ -124,7 +162,7 @@ def _was_pruned(trials: Trials, side: Side) -> bool:
     return bool((side.cells & trials.any_seed("pruned") & ~trials.any_seed("diverged")).any())
 
 
-def _level(trials: Trials, one: int, other: int) -> bool:
+def is_level(trials: Trials, one: int, other: int) -> bool:
     """Whether two cells' scores differ only by rounding, or by the luck of the seeds."""
     start = trials.curve(other)[1][:1]
     floor = 1e-12 * np.abs(start).sum() if trials.facts.metric == "loss" else 0
@@ -134,9 +172,9 @@ def _level(trials: Trials, one: int, other: int) -> bool:
     return len(trials.seeds) > 1 and bool(alike(trials, better, np.array([worse]))[0])
 
 
-def _steps_to_reach(trials: Trials, cell: int, baseline: int) -> int | None:
+def _time_to_reach(trials: Trials, cell: int, baseline: int) -> float | None:
     """When `cell`'s training loss got down to `baseline`'s final one."""
-    (steps, curve), (_, target) = trials.curve(cell), trials.curve(baseline)
+    (steps, curve), (_, target) = trials.descent(cell), trials.descent(baseline)
     if min(len(curve), len(target)) < 2:
         return None
     if trials.facts.noisy:
@@ -144,7 +182,7 @@ def _steps_to_reach(trials: Trials, cell: int, baseline: int) -> int | None:
     else:  # A swing through the minimum is not an arrival: it has to stay there.
         curve = np.maximum.accumulate(curve[::-1])[::-1]
     reached = np.flatnonzero(curve <= target[-1] + 1e-6 * abs(target[-1]))
-    return int(steps[reached[0]]) if reached.size else None
+    return steps[reached[0]].item() if reached.size else None
 
 
 def _trailing_mean(curve: np.ndarray) -> np.ndarray:

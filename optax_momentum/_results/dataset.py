@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from optax_momentum._cells.grid import EFFECTIVE, Cells, identity, label, labels, plain
+from optax_momentum._cells.recipe import OPTIMIZER
 from optax_momentum._search import ranking
 
 if TYPE_CHECKING:
@@ -45,6 +46,16 @@ class Facts:
     def unit(self) -> str:
         """The name of the curves' dimension."""
         return "step" if self.epochs is None else "epoch"
+
+    @property
+    def of_training(self) -> bool:
+        """Whether the step is the user's own, so that nothing is known of its optimizer."""
+        return not self.optimizer
+
+    @property
+    def descends(self) -> bool:
+        """Whether the training loss ought to fall. A game's need not, nor a policy gradient's."""
+        return not self.of_training or (self.metric, self.mode) == ("loss", "min")
 
     def to_attrs(self) -> dict[str, Any]:
         """netCDF holds strings and integers as they are; the rest goes as JSON."""
@@ -143,8 +154,63 @@ class Trials:
 
     @functools.cached_property
     def contenders(self) -> np.ndarray:
-        """The cells that can win, from best to worst."""
-        return self.ranked[: np.sum(self.badness < np.inf)]
+        """The distinct cells that can win, from best to worst."""
+        able = self.ranked[: np.sum(self.badness < np.inf)]
+        return able[self.distinct[able]]
+
+    @functools.cached_property
+    def rivals(self) -> dict[str, np.ndarray]:
+        """A mask of each optimizer's cells, if the sweep had a dict of them."""
+        if not self.facts.ignored:
+            return {}
+        names, codes = self.cells.axes[OPTIMIZER].tolist(), self.cells.codes(OPTIMIZER)
+        return {name: codes == code for code, name in enumerate(names)}
+
+    @functools.cached_property
+    def original(self) -> np.ndarray:
+        """For each cell, the one that stands for all that share its runs."""
+        if not any(self.facts.ignored.values()):
+            return np.arange(self.cells.size)
+        codes = np.stack([self.cells.codes(n) * self.takes(n) for n in self.cells.axes], axis=1)
+        _, first, group = np.unique(codes[self.ranked], True, True, axis=0)
+        return self.ranked[first][group][np.argsort(self.ranked)]
+
+    @functools.cached_property
+    def distinct(self) -> np.ndarray:
+        """A mask that counts cells which share their runs once."""
+        return np.asarray(self.original == np.arange(self.cells.size))
+
+    @functools.cached_property
+    def partial(self) -> bool:
+        return bool(self.any_seed("pending").any())
+
+    @functools.cached_property
+    def undecided(self) -> np.ndarray:
+        """A mask of the cells that may yet win, once their runs finish."""
+        return self.any_seed("pending") & ~self.any_seed("diverged") & ~self.any_seed("pruned")
+
+    @property
+    def varied(self) -> list[str]:
+        """The axes with more than one value."""
+        return [name for name, axis in self.cells.axes.items() if len(axis) > 1]
+
+    def takes(self, name: str) -> np.ndarray:
+        """A mask of the cells whose training gets this axis."""
+        mask = np.ones(self.cells.size, bool)
+        for rival, own in self.rivals.items():
+            mask[own] = name not in self.facts.ignored.get(rival, ())
+        return mask
+
+    def ignored(self, cell: int) -> list[str]:
+        """The axes that a cell's training does not get."""
+        if not self.rivals:
+            return []
+        return self.facts.ignored.get(str(self.cells.column(OPTIMIZER, cell)), [])
+
+    def kin(self, cell: int) -> np.ndarray:
+        """A mask of the cells with the same optimizer as this one."""
+        own = (mask for mask in self.rivals.values() if mask[cell])
+        return next(own, np.ones(self.cells.size, bool))
 
     @functools.cached_property
     def digits(self) -> int:
@@ -165,7 +231,7 @@ class Trials:
         return ranking.winner(self.cells, self.standings[among], np.flatnonzero(among))
 
     def best_plain(self) -> int | None:
-        return self.best(self.cells.momenta() == 0)
+        return self.best((self.cells.momenta() == 0) & self.takes("momentum"))
 
     def any_seed(self, status: str) -> np.ndarray:
         return np.asarray((self["status"] == status).any(axis=1))
@@ -193,13 +259,51 @@ class Trials:
             line = line[self.cells.codes(other, line) == self.cells.codes(other, cell)]
         return line
 
-    def curve(self, cell: int, name: str = "history") -> tuple[np.ndarray, np.ndarray]:
-        """The steps at which a cell's curve is known, and its mean over seeds there."""
-        if name not in self.dataset:
+    @property
+    def curves(self) -> list[str]:
+        return [str(name) for name, x in self.dataset.items() if self.facts.unit in x.dims]
+
+    @property
+    def metric_curve(self) -> str | None:
+        """The curve of the metric, if one was recorded."""
+        metric = self.facts.metric
+        names = (f"eval_{metric}", "history" if metric == "loss" else f"train_{metric}")
+        return next((name for name in names if name in self.curves), None)
+
+    def seed_curves(self, cell: int, name: str) -> np.ndarray:
+        """A cell's curve on each seed, or if it is unfinished on those that got furthest."""
+        steps, unfinished = self["steps_run"][cell], "pending" in self["status"][cell]
+        return np.asarray(self[name][cell][(steps == steps.max()) | (not unfinished)])
+
+    def curve(self, cell: int, name: str | None = "history") -> tuple[np.ndarray, np.ndarray]:
+        """The points at which a cell's curve is known, and its mean over seeds there."""
+        if name is None or name not in self.curves:
             return np.zeros(0, int), np.zeros(0)
         with np.errstate(invalid="ignore", over="ignore"):
-            mean = self[name][cell].mean(axis=0, dtype=np.float64)
+            mean = self.seed_curves(cell, name).mean(axis=0, dtype=np.float64)
         return self.points[np.isfinite(mean)], mean[np.isfinite(mean)]
+
+    def descent(self, cell: int) -> tuple[np.ndarray, np.ndarray]:
+        """A cell's training loss, or an empty curve where that is no measure of progress."""
+        return self.curve(cell, "history" if self.facts.descends else None)
+
+    @property
+    def paces(self) -> np.ndarray:
+        """For each cell, the steps in one unit of the curves' dimension."""
+        if self.facts.epochs is None:
+            return np.ones(self.cells.size)
+        return self["steps_per_epoch"][:, 0]
+
+    def span(self, length: float) -> str:
+        """A length of training, such as "1,000 steps" or "2.5 epochs"."""
+        if self.facts.epochs is None:
+            return count(int(length), "step")
+        return f"{self.moment(length)} epoch{'s' * (self.moment(length) != '1')}"
+
+    def moment(self, point: float) -> str:
+        """A point of the curves' dimension."""
+        whole = self.facts.epochs is None or point >= 1000
+        return f"{round(point):,}" if whole else f"{point:.3g}"
 
     def hyperparams(self, cell: int) -> dict[str, Any]:
         return self.cells.arguments(cell, self.facts.default_optimizer)
@@ -232,13 +336,15 @@ class Trials:
         return mask
 
     def named(self, cell: int, values: dict[str, Any]) -> dict[str, Any]:
-        """A cell's `values`, with labels in the place of objects."""
+        """Those of a cell's `values` that it takes, with labels in the place of objects."""
         axes = {n: axis for n, axis in self.cells.axes.items() if axis.dtype == object}
-        return values | {n: labels(axis)[self.cells.codes(n, cell)] for n, axis in axes.items()}
+        values = values | {n: labels(axis)[self.cells.codes(n, cell)] for n, axis in axes.items()}
+        return {name: value for name, value in values.items() if name not in self.ignored(cell)}
 
-    def describe(self, cell: int) -> str:
+    def describe(self, cell: int, without: str | None = None) -> str:
         """A cell's values, without the axes that are the same in all."""
         values = self.named(cell, self.cells.values(cell))
+        values = {name: value for name, value in values.items() if name != without}
         varied = {n: v for n, v in values.items() if len(self.cells.axes[n]) > 1} or values
         return ", ".join(f"{name}={self.shown(name, value)}" for name, value in varied.items())
 
@@ -250,6 +356,13 @@ class Trials:
         below, above = axis[axis < value], axis[axis > value]
         near = float(below.max(initial=-np.inf)), float(above.min(initial=np.inf))
         return show(value, digits(value, *near))
+
+
+def curve_title(name: str, scored_on: str) -> str:
+    """What the report and the pictures call a curve."""
+    if name.startswith("eval_"):
+        return f"{scored_on} ".removeprefix("no ") + name.removeprefix("eval_")
+    return f"training {'loss' if name == 'history' else name.removeprefix('train_')}"
 
 
 def show(value: Any, least: int = 4) -> str:

@@ -22,11 +22,12 @@ class End(NamedTuple):
 def open_ends(trials: Trials, cell: int, among: np.ndarray | None = None) -> list[End]:
     """The ends that `cell` is at, of the cells that the mask `among` picks, or of all."""
     cells = trials.cells
-    among = np.ones(cells.size, bool) if among is None else among
+    kin = trials.kin(cell)  # One optimizer's range says nothing of another's.
+    among = kin if among is None else among & kin
     tied = np.flatnonzero(among & (trials.standings == trials.standings[cell]).all(axis=1))
     ends = []
     for name, axis in sorted(cells.axes.items()):
-        if not is_numeric(axis) or len(axis) == 1:
+        if not is_numeric(axis) or len(axis) == 1 or name in trials.ignored(cell):
             continue
         tried, held = cells.column(name)[among], cells.column(name, tied)
         rate = name == trials.rate_axis
@@ -38,7 +39,7 @@ def open_ends(trials: Trials, cell: int, among: np.ndarray | None = None) -> lis
         if held.min() < held.max() and not (rate and trials.stalled(cell)):
             continue
         if name == "momentum":  # Every method with momentum becomes the one at 0.
-            tried = axis
+            tried = cells.column(name)[kin]
         for side, value, last in (
             ("low", held.min(), tried.min()),
             ("high", held.max(), tried.max()),

@@ -33,7 +33,7 @@ def no_winner(trials: Trials) -> Finding:
         text = f"{opening}: the runs diverged, even at {trials.rate_axis}=0."
         fix = "Check the data, and the loss's gradient, for NaN."
     else:
-        text, fix = f"{opening}: the runs diverged.", LOWER_RATES
+        text, fix = f"{opening}: the runs diverged.", _slow_down(trials)
     if facts.bad_data:
         text = f"{text} {_bad_values(trials)}"
         fix = f"{_MEND_DATA} If they are meant to be there: {fix[0].lower()}{fix[1:]}"
@@ -45,7 +45,7 @@ def no_progress(trials: Trials, best: int) -> Iterator[Finding]:
     if not trials.stalled(best):
         return
     facts, start, score = trials.facts, trials.start(best), trials.score(best)
-    curve = trials.curve(best)[1]
+    curve = trials.descent(best)[1]
     tail = curve[-max(1, len(curve) // 5) :]
     # A minibatch's loss goes up and down with no learning at all.
     margin = 2 * tail.std() if facts.noisy and len(curve) > 1 else 0
@@ -55,21 +55,25 @@ def no_progress(trials: Trials, best: int) -> Iterator[Finding]:
     text = f"{facts.metric} began at {start:.{shown}g}, and the best ended at {score:.{shown}g}."
     if unmoved:
         text = f"{facts.metric} stayed at {start:.4g} in every run."
-    if unmoved and not _differ_in_loss(trials) and (facts.noisy or not learned):
+    if unmoved and facts.of_training:
+        fix = "Check that step changes the state, and that evaluate depends on what it changes."
+    elif unmoved and not _differ_in_loss(trials) and (facts.noisy or not learned):
         fix = (
             "The gradient may be zero: check that the loss depends on params, and not only through "
             "argmax, rounding or stop_gradient. If it does, start elsewhere or raise "
             f"{trials.rate_axis}."
         )
     elif unmoved:
-        fix = f"Raise steps or {trials.rate_axis}, or check that evaluate depends on params."
+        fix = (
+            f"Raise {facts.unit}s or {trials.rate_axis}, or check that evaluate depends on params."
+        )
     elif learned:
         fix = (
             "Its training loss did fall, so it may overfit, or the score may measure something "
-            "else: check mode, evaluate and eval_data, or lower steps."
+            f"else: check mode, evaluate and eval_data, or lower {facts.unit}s."
         )
     else:
-        fix = LOWER_RATES
+        fix = _slow_down(trials)
     data = {"start": start, "score": score, "unchanged": unmoved}
     yield Finding("no_progress", f"No cell beat the start: {text}", data, fix)
 
@@ -85,7 +89,7 @@ def bad_data(trials: Trials, best: int) -> Iterator[Finding]:
 
 def unbounded(trials: Trials, best: int) -> Iterator[Finding]:
     """Looks for a loss that is well below 0, and falls as fast as ever."""
-    curve = trials.curve(best)[1]
+    curve = trials.descent(best)[1]
     steady = False
     if (fifth := len(curve) // 5) > 0:
         first, second, last = curve[-3 * fifth :].reshape(3, fifth).mean(axis=1)
@@ -96,8 +100,14 @@ def unbounded(trials: Trials, best: int) -> Iterator[Finding]:
             "unbounded",
             "The loss may have no minimum: it went far below 0 with no sign of levelling off.",
             {},
-            f"{_CHECK_SIGN} If all is well, raise steps.",
+            f"{_CHECK_SIGN} If all is well, raise {trials.facts.unit}s.",
         )
+
+
+def _slow_down(trials: Trials) -> str:
+    if trials.facts.of_training and trials.rate_axis not in trials.facts.axes:
+        return "Try updates 10 to 100 times smaller in step, and check their sign."
+    return LOWER_RATES
 
 
 def _bad_values(trials: Trials) -> str:
@@ -106,13 +116,21 @@ def _bad_values(trials: Trials) -> str:
 
 
 def _began_badly(trials: Trials) -> bool:
+    if trials.facts.of_training and trials["steps_run"].any() and _has_no_start(trials):
+        return False
     if "start_score" in trials.dataset:
         return not np.isfinite(trials["start_score"]).all(axis=1).any()
     return not trials["steps_run"].any()  # Files without it stopped a run at its first bad loss.
 
 
+def _has_no_start(trials: Trials) -> bool:
+    """Scores that are the last step's dict do not exist before the first step."""
+    name = "history" if trials.facts.metric == "loss" else f"train_{trials.facts.metric}"
+    return name not in trials.curves or bool(np.isfinite(trials[name][..., 0]).any())
+
+
 def _ran_away(trials: Trials) -> bool:
-    if "history" not in trials.dataset or not len(trials.points):
+    if "history" not in trials.curves or not trials.facts.descends:
         return False
     curves = trials["history"]
     # Only finite values count, since one batch can give −inf for other reasons.

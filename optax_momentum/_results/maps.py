@@ -6,15 +6,15 @@ import numpy as np
 
 from optax_momentum import theory
 from optax_momentum._cells.grid import EFFECTIVE
-from optax_momentum._results.canvas import canvas
+from optax_momentum._results.canvas import canvas, heading
 from optax_momentum._results.dataset import Trials, show
-from optax_momentum._results.scales import Scale, colour_scale
+from optax_momentum._results.profiles import best_of_each
+from optax_momentum._results.scales import UNSCORED, Scale, colour_scale
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
     from matplotlib.figure import Figure
 
-_UNSCORED = {"diverged": "#d98c8c", "pruned": "#d9d9d9", "no score": "#8c8c8c"}
 WINNER = {"marker": "*", "s": 260, "color": "white", "edgecolors": "black", "zorder": 5}
 
 
@@ -43,8 +43,16 @@ def draw_map(
             raise ValueError(f"seed is {seed}, but this sweep ran on {trials.seeds}.")
         trials = Trials(trials.dataset.sel(seed=[seed])) if len(trials.seeds) > 1 else trials
     cells, facts, among = trials.cells, trials.facts, trials.matching(select)
-    x, y = _choose_axes(trials, x, y, select)
-    others = [n for n, axis in cells.axes.items() if n not in (x, y, *select) and len(axis) > 1]
+    x, y = _choose_axes(trials, x, y, select, among)
+    # An optimizer that does not take an axis would fill its whole length with one run.
+    if (placed := among & trials.takes(x) & trials.takes(y or x)).any():
+        absent = [name for name, own in trials.rivals.items() if (own & among & ~placed).any()]
+        title, among = title + [f"without {', '.join(absent)}"] * bool(absent), placed
+    others = [
+        name
+        for name in trials.varied
+        if name not in (x, y, *select) and _varies(trials, name, among)
+    ]
     title += [f"best over {', '.join(others)}"] * bool(others)
     title += [f"mean of {len(trials.seeds)} seeds"] * (len(trials.seeds) > 1)
     across = Scale(x, cells.axes[x])
@@ -74,23 +82,29 @@ def draw_map(
         ax_.plot(xs, ys, color="black", linestyle=dashes, label=name, path_effects=outline)
     if mark_best and (best := trials.best(among)) is not None:
         spot = places.cell == best
-        tied = int(np.sum(among & (trials.standings[:, 0] == trials.standings[best, 0])))
-        remark = f" ({tied:,} tie)" * (tied > 1) + ", no better than the start" * trials.stalled(
-            best
-        )
         ax_.scatter(
             across.places[places.x[spot]],
             up.places[places.y[spot]],
-            label=f"best: {trials.score(best):.{trials.digits}g}{remark}",
+            label=best_label(trials, best, among),
             clip_on=False,
             **WINNER,
         )
     across.apply(ax_, "x", 0.04 * listed)
     up.apply(ax_, "y", 0.04 * listed)
-    ax_.set_title("; ".join(title), fontsize="medium")
+    ax_.set_title(heading(trials, "; ".join(title)), fontsize="medium")
     if ax_.get_legend_handles_labels()[0]:
         add_legend(ax_)
     return figure, ax_
+
+
+def best_label(trials: Trials, best: int, among: np.ndarray) -> str:
+    score = f"{trials.score(best):.{trials.digits}g}"
+    if trials.partial:
+        return f"best so far: {score}"
+    level = among & (trials.standings[:, 0] == trials.standings[best, 0])
+    tied = len(np.unique(trials.original[level]))
+    remark = f" ({tied:,} tie)" * (tied > 1) + ", no better than the start" * trials.stalled(best)
+    return f"best: {score}{remark}"
 
 
 def add_legend(ax: Any) -> None:
@@ -109,8 +123,13 @@ def add_legend(ax: Any) -> None:
     )
 
 
+def _varies(trials: Trials, name: str, among: np.ndarray) -> bool:
+    codes = trials.cells.codes(name)[among & trials.takes(name)]
+    return bool(codes.size and np.ptp(codes))
+
+
 def _choose_axes(
-    trials: Trials, x: str | None, y: str | None, select: dict[str, Any]
+    trials: Trials, x: str | None, y: str | None, select: dict[str, Any], among: np.ndarray
 ) -> tuple[str, str | None]:
     axes = trials.cells.axes
     for name in (x, y):
@@ -120,7 +139,7 @@ def _choose_axes(
         raise ValueError(f"x and y are both {x!r}. Choose two different axes.")
     usual = ("learning_rate", EFFECTIVE, "momentum")
     spare = sorted(
-        (name for name in axes if name not in (x, y)),
+        (name for name in axes if name not in (x, y) and (among & trials.takes(name)).any()),
         key=lambda n: (
             n in select or len(axes[n]) == 1,
             usual.index(n) if n in usual else len(usual),
@@ -134,19 +153,10 @@ def _choose_axes(
 
 
 def _reduce(trials: Trials, among: np.ndarray, x: str, y: str | None) -> _Places:
-    cells = trials.ranked[among[trials.ranked]]
-    xs = trials.cells.codes(x, cells)
-    ys = trials.cells.codes(y, cells) if y else np.zeros_like(xs)
-    first = np.unique(xs * (ys.max() + 1) + ys, return_index=True)[1]
-    cells = cells[first]
-    ranks = trials.badness[cells]
-    score = np.where(ranks < np.inf, ranks if trials.facts.mode == "min" else -ranks, np.nan)
-    why_not = np.select(
-        [ranks < np.inf, trials.any_seed("diverged")[cells], trials.any_seed("pruned")[cells]],
-        ["", "diverged", "pruned"],
-        "no score",
-    )
-    return _Places(xs[first], ys[first], cells, score, why_not)
+    xs = trials.cells.codes(x)
+    ys = trials.cells.codes(y) if y else np.zeros_like(xs)
+    bests = best_of_each(trials, xs * (ys.max() + 1) + ys, among)
+    return _Places(xs[bests.cell], ys[bests.cell], bests.cell, bests.score, bests.why_not)
 
 
 def _heat_map(ax: Any, places: _Places, across: Scale, up: Scale, style: dict[str, Any]) -> Any:
@@ -160,7 +170,7 @@ def _heat_map(ax: Any, places: _Places, across: Scale, up: Scale, style: dict[st
         return ax.pcolormesh(across.edges(), up.edges(), image, rasterized=True, **style)
 
     scores = mesh(places.score, **style)
-    for why, colour in _UNSCORED.items():
+    for why, colour in UNSCORED.items():
         if (there := places.why_not == why).any():
             mesh(np.where(there, 1, np.nan), cmap=colors.ListedColormap([colour]))
             ax.scatter([], [], marker="s", s=90, color=colour, label=why)
@@ -170,7 +180,7 @@ def _heat_map(ax: Any, places: _Places, across: Scale, up: Scale, style: dict[st
 def _scatter(ax: Any, places: _Places, across: Scale, up: Scale, style: dict[str, Any]) -> Any:
     xs, ys = across.places[places.x], up.places[places.y]
     size = float(np.clip(30_000 / len(xs), 1, 90))
-    for why, colour in _UNSCORED.items():
+    for why, colour in UNSCORED.items():
         if (there := places.why_not == why).any():
             marker = "X" if why == "diverged" else "o"
             ax.scatter(xs[there], ys[there], size, colour, marker=marker, linewidths=0, label=why)

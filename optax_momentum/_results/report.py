@@ -1,14 +1,18 @@
 """Findings as text. It is ASCII but for the user's own names, so that any terminal can print it."""
 
 import textwrap
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 
-from optax_momentum._results import comparisons, failures, findings
-from optax_momentum._results.cautions import cautions
+from optax_momentum._results import cautions, comparisons, failures, findings, profiles, rivals
 from optax_momentum._results.dataset import Trials
 from optax_momentum._results.findings import Finding
 
-WIDTH = 88
+WIDTH, HEIGHT = 88, 24
+# What a report that is too long for a screen names and does not print, from the first to go.
+_SPARE = (
+    *("runners_up", "overshoot", "still_improving", "nesterov", "near_divergence"),
+    *("ties", "seeds", "momentum", "axes"),
+)
 
 
 def find(trials: Trials) -> dict[str, Finding]:
@@ -17,7 +21,13 @@ def find(trials: Trials) -> dict[str, Finding]:
 
 def _in_order(trials: Trials) -> Iterator[Finding]:
     """What matters most comes first, since many read no further."""
-    if (best := trials.best()) is None:
+    best = trials.best()
+    if trials.partial:  # Runs that are pending could overturn any other finding.
+        yield findings.partial(trials)
+        if best is not None:
+            yield findings.winner(trials, best)
+        yield findings.statuses(trials)
+    elif best is None:
         yield failures.no_winner(trials)
         yield findings.statuses(trials)
     else:
@@ -26,14 +36,32 @@ def _in_order(trials: Trials) -> Iterator[Finding]:
         yield findings.winner(trials, best)
         yield from findings.ties(trials, best)
         yield from findings.runners_up(trials)
+        yield from profiles.axes(trials, WIDTH - 2)
         yield findings.statuses(trials)
+        yield from rivals.optimizers(trials, best)
         yield from comparisons.momentum(trials)
         yield from comparisons.nesterov(trials)
         yield from findings.seeds(trials, best)
-        yield from findings.no_effect(trials, best)
-        yield from cautions(trials, best)
+        yield from findings.no_effect(trials)
+        yield from cautions.cautions(trials, best)
+    if best is not None or trials.partial:
+        yield from cautions.setup(trials)
     if notes := trials.facts.notes:
         yield Finding("notes", " ".join(notes), {"notes": notes})
+
+
+def on_one_screen(found: Mapping[str, Finding]) -> str:
+    text, spared = render(found.values()), []
+    for kind in filter(found.__contains__, _SPARE):
+        if len(text.splitlines()) <= HEIGHT:
+            break
+        spared.append(kind)
+        mark = "! " * any(found[kind].next_step for kind in spared)
+        rest = Finding("rest", f"{mark}More in result.findings: {', '.join(spared)}.", {})
+        text = render(
+            [*(finding for finding in found.values() if finding.kind not in spared), rest]
+        )
+    return text
 
 
 def render(found: Iterable[Finding]) -> str:

@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import math
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -15,10 +15,10 @@ from optax_momentum._programs.arrays import PyTree
 from optax_momentum._results import report
 from optax_momentum._results.curves import draw_history
 from optax_momentum._results.dataset import Trials
-from optax_momentum._results.failures import no_winner
 from optax_momentum._results.findings import Finding
 from optax_momentum._results.maps import draw_map
 from optax_momentum._results.model import Model, fits, read_like
+from optax_momentum._results.panels import draw_axes
 from optax_momentum._results.run import Run, Unsaved, by_kind
 from optax_momentum._search.sheet import as_steps
 from optax_momentum._store import files
@@ -35,6 +35,14 @@ class Result:
 
     Attributes:
         dataset: The scores, statuses and curves, as an `xarray.Dataset` over the grid's axes.
+
+    Example:
+        >>> problem = om.Problem(lambda theta: theta**2, 1.0)
+        >>> result = om.sweep(problem, {"learning_rate": [0.25, 0.5], "momentum": 0}, steps=1)
+        >>> result.best
+        Run(learning_rate=0.5, momentum=0, status='complete', step=1, loss=0)
+        >>> result.dataset["loss"].sel(learning_rate=0.25).item()
+        0.25
     """
 
     def __init__(
@@ -49,7 +57,7 @@ class Result:
         """The winning run. Over seeds, it has their mean scores and the first one's parameters."""
         cell = self._trials.best()
         if cell is None:
-            finding = no_winner(self._trials)
+            finding = self.findings.get("partial") or self.findings["no_winner"]
             raise RuntimeError(f"There is no best run. {finding.text} {finding.next_step}")
         return self._run(cell, 0, slice(None))
 
@@ -74,7 +82,7 @@ class Result:
         if seed is not None and seed not in seeds:
             raise ValueError(f"seed is {seed}, but this sweep ran on {seeds}.")
         found = np.flatnonzero(self._trials.matching(cell))
-        if len(found) > 1:
+        if len(np.unique(self._trials.original[found])) > 1:
             raise ValueError(f"{len(found)} cells match. Give each of {self._trials.facts.axes}.")
         index = 0 if seed is None else seeds.index(seed)
         return self._run(int(found[0]), index, slice(index, index + 1))
@@ -115,32 +123,49 @@ class Result:
         ax: "Axes | None" = None,
         *,
         cells: Iterable[Mapping[str, Any]] | None = None,
-        curve: str = "history",
+        curve: str | None = None,
     ) -> "Figure":
-        """Draws loss against step.
+        """Draws a curve against step or epoch.
 
         Args:
             ax: Where to draw. By default, on a new figure.
             cells: For each line, values on some axes; the best cell that has them is drawn. By
-                default, the winner and the best plain SGD.
-            curve: The dataset's variable to draw, such as `"eval_loss"`.
+                default, the winner, the best plain SGD and each optimizer's best.
+            curve: The dataset's variable to draw, such as `"eval_loss"`. By default it is the
+                training loss, or for a `Training` the metric's curve if there is one.
         """
         return draw_history(self._trials, ax, cells, curve)
+
+    def plot_axes(
+        self, ax: "Axes | Sequence[Axes] | None" = None, *, names: Sequence[str] | None = None
+    ) -> "Figure":
+        """Draws a panel for each axis: the best score at each of its values, with the rest tuned.
+
+        Where cells were sampled, so that few share a value, the line is the best in each range.
+
+        Args:
+            ax: Where to draw, with one for each panel. By default, on a new figure.
+            names: The axes to draw. By default, all that have more than one value.
+
+        Example:
+            >>> problem = om.Problem(lambda theta: theta**2, 1.0)
+            >>> grid = {"learning_rate": [0.1, 1], "momentum": [0, 0.5], "nesterov": [False, True]}
+            >>> figure = om.sweep(problem, grid, steps=9).plot_axes()
+            >>> [panel.get_xlabel() for panel in figure.axes]
+            ['learning rate η', 'momentum γ', 'nesterov']
+        """
+        return draw_axes(self._trials, ax, names)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes the dataset and every run that was kept to one netCDF file, atomically."""
         files.write(dataclasses.replace(self._record, dataset=self.dataset), path)
 
     def __repr__(self) -> str:
-        return report.render(self.findings.values())
+        return report.on_one_screen(self.findings)
 
     def _run(self, cell: int, seed: int, scored: slice) -> Run:
         trials, facts = self._trials, self._trials.facts
-        curves = {
-            str(n): trials[str(n)][cell, seed]
-            for n, x in self.dataset.items()
-            if facts.unit in x.dims
-        }
+        curves = {name: trials[name][cell, seed] for name in trials.curves}
         points, steps = trials.points, facts.steps
         if facts.epochs is not None:
             pace = trials["steps_per_epoch"][cell, seed]

@@ -50,6 +50,12 @@ class Run:
         gradient_cosines: The cosine between the gradient and the one before it, at each of
             `history_steps`, if `zigzag` was asked for.
         untrained: The integer arrays in Equinox modules, which passed through.
+
+    Example:
+        >>> problem = om.Problem(lambda theta: theta**2, 8.0)
+        >>> run = om.train(problem, om.sgd_momentum(0.25, momentum=0), steps=3)
+        >>> print(run.status, run.params, run.loss, run.history)
+        complete 1.0 1.0 [64. 16.  4.]
     """
 
     status: str
@@ -71,6 +77,8 @@ class Run:
     @property
     def loss(self) -> float:
         """The final loss on the problem's `eval_data`."""
+        if "loss" not in self.scores:
+            raise AttributeError(f"This run has no loss. Its scores are {list(self.scores)}.")
         return self.scores["loss"]
 
     @property

@@ -7,6 +7,7 @@ import numpy as np
 from optax_momentum._cells.grid import EFFECTIVE, is_numeric
 from optax_momentum._results.dataset import show
 
+UNSCORED = {"diverged": "#d98c8c", "pruned": "#d9d9d9", "pending": "#b5cde6", "no score": "#8c8c8c"}
 _SYMBOLS = {
     "learning_rate": "learning rate η",
     "momentum": "momentum γ",
@@ -25,7 +26,7 @@ class Scale:
     """
 
     def __init__(self, name: str, values: np.ndarray) -> None:
-        self.name, self.values = name, values
+        self.name, self.values, self.title = name, values, _SYMBOLS.get(name, name)
         self.flipped = name == "momentum" and is_numeric(values) and values.max() < 1
         self.log = self.flipped or (
             is_numeric(values) and 0 < values.min() <= values.max() < np.inf
@@ -48,7 +49,7 @@ class Scale:
         )
         return np.asarray(np.exp(edges) if self.log else edges)
 
-    def apply(self, ax: Any, side: str, margin: float) -> None:
+    def apply(self, ax: Any, side: str, margin: float, room: int = 9) -> None:
         """Sets the scale, limits, ticks and label of the `"x"` or `"y"` side."""
         low, high = self.edges()[[0, -1]]
         if self.log:
@@ -58,27 +59,29 @@ class Scale:
             **{
                 f"{side}scale": "log" if self.log else "linear",
                 f"{side}lim": (high, low) if self.flipped else (low, high),
-                f"{side}label": _SYMBOLS.get(self.name, self.name),
+                f"{side}label": self.title,
             }
         )
         axis = getattr(ax, f"{side}axis")
         decades = np.log10(self.places.max() / self.places.min()) if self.log else 0
         if self.flipped or len(self.values) <= 7 or decades < 2:
-            shown = self._spaced()
+            shown = self._spaced(room)
             labels = [self._label(value) for value in self.values[shown].tolist()]
             axis.set_ticks(self.places[shown], labels)
             axis.set_ticks([], minor=True)
 
-    def _spaced(self) -> np.ndarray:
-        """Up to about nine of the values, far enough apart for their labels."""
+    def _spaced(self, room: int) -> np.ndarray:
+        """Up to about `room` of the values, far enough apart for their labels."""
         position = np.log(self.places) if self.log else self.places
-        targets = np.linspace(position.min(), position.max(), 9)
+        targets = np.linspace(position.min(), position.max(), room)
         nearest = np.unique(np.abs(position - targets[:, None]).argmin(axis=1))
-        if len(position) <= 12:
+        if len(position) <= room + 3:
             nearest = np.arange(len(position))
         chosen: list[int] = []
         for index in nearest[np.argsort(-position[nearest])]:
-            if not chosen or position[chosen[-1]] - position[index] > np.ptp(position) / 16:
+            if not chosen or position[chosen[-1]] - position[index] > np.ptp(position) / (
+                2 * room - 2
+            ):
                 chosen.append(index)
         return np.array(chosen)
 

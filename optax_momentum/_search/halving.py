@@ -4,6 +4,8 @@ import functools
 
 import numpy as np
 
+from optax_momentum._cells.grid import default_of
+from optax_momentum._cells.recipe import OPTIMIZER
 from optax_momentum._engine.population import Keep
 from optax_momentum._engine.table import DIVERGED, PENDING, PRUNED
 from optax_momentum._search.pruning import Pruning
@@ -18,6 +20,7 @@ def run_sheet(sheet: Sheet, keep: Keep, pruning: Pruning | None, rungs: Rungs) -
     population, table, cells = sheet.population, sheet.table, sheet.distinct
     runs, lengths = sheet.runs[cells], sheet.lengths[cells]
     shortest = int(lengths.min())
+    optimizers = sheet.cells.codes(OPTIMIZER, cells) if OPTIMIZER in sheet.cells.axes else None
     for index, step in enumerate(pruning.rungs(shortest) if pruning else []):
         assert pruning is not None
         population.stop(runs[(table.status[runs] == PRUNED).any(axis=1)].ravel())
@@ -31,9 +34,15 @@ def run_sheet(sheet: Sheet, keep: Keep, pruning: Pruning | None, rungs: Rungs) -
         standings[fresh] = sheet.standings(fresh, PENDING)
         judged = ~np.isnan(standings[cells, 0])
         losers = pruning.losers(
-            index, targets, standings[cells], judged, sheet.cells.momenta(cells)
+            index, targets, standings[cells], judged, _momenta(sheet, cells), optimizers
         )
         # A cell that has diverged on one seed cannot win, whatever the others do.
         lost = (table.status[runs] == DIVERGED) & (table.step[runs] <= targets[:, None])
         population.stop(np.append(runs[losers], runs[lost.any(axis=1)]))
     population.advance(sheet.order, keep)
+
+
+def _momenta(sheet: Sheet, cells: np.ndarray) -> np.ndarray:
+    """Each cell's γ, which is the default if its optimizer does not take the axis."""
+    takes = np.array(["momentum" in variant.values for variant in sheet.variants])
+    return np.where(takes[sheet.variant[cells]], sheet.cells.momenta(cells), default_of("momentum"))

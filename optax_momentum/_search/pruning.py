@@ -27,6 +27,13 @@ class Pruning:
         grace: A run is not judged before step `grace / (1 − γ)`. Momentum takes about
             1/(1 − γ) steps to get up to speed, so without this a low γ would always look better.
         survivors: At least this many of the cells that are judged at a rung go on.
+
+    Example:
+        >>> problem = om.Problem(lambda theta: theta**2, 1.0)
+        >>> grid = {"learning_rate": [0.001, 0.003, 0.01, 0.03], "momentum": 0}
+        >>> result = om.sweep(problem, grid, steps=80, prune=om.Pruning(first=1 / 4, survivors=1))
+        >>> result.dataset["steps_run"].values.ravel().tolist()
+        [20, 20, 40, 80]
     """
 
     first: float = 1 / 64
@@ -50,8 +57,12 @@ class Pruning:
         standings: np.ndarray,
         running: np.ndarray,
         momenta: np.ndarray,
+        optimizers: np.ndarray | None = None,
     ) -> np.ndarray:
-        """The running cells to stop at the `rung`th rung, given each cell's standing there."""
+        """The running cells to stop at the `rung`th rung, given each cell's standing there.
+
+        `optimizers` numbers each cell's optimizer, where there are several.
+        """
         # Rounded, since 10 · (1 − 0.9) is a hair under 1.
         judged = np.flatnonzero(
             running & (np.round(np.multiply(step, 1 - momenta), 5) >= self.grace)
@@ -62,6 +73,11 @@ class Pruning:
         free = max(self.survivors, math.ceil(max(room - waiting, reserved)))
         # Cells that tie share a place, since nothing yet says which of them to stop.
         place, plain = places(standings[judged]), momenta[judged] == 0
-        # The best plain SGD always goes on, so that the report can show how far behind it is.
-        spared = plain & (place == place[plain].min(initial=len(place)))
+        # Each optimizer's best goes on, and so does its best without momentum, so that the report
+        # can show how far behind they are.
+        rival = np.zeros_like(judged) if optimizers is None else optimizers[judged]
+        spared = np.zeros(len(judged), bool)
+        for own in (rival == number for number in np.unique(rival)):
+            for side in (own, own & plain):
+                spared |= side & (place == place[side].min(initial=len(place)))
         return judged[(place >= free) & ~spared]

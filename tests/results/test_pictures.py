@@ -104,6 +104,8 @@ def test_paths():
     with pytest.raises(ValueError, match="path=True"):
         om.plot_paths(problem, om.train(problem, om.sgd_momentum(0.1), steps=1))
     with pytest.raises(ValueError, match="two real parameters"):
+        om.plot_paths(quadratic([1, 2, 3]), runs)
+    with pytest.raises(ValueError, match="the problem that it was trained on"):
         om.plot_paths(bowl(), runs)
 
 
