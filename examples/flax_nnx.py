@@ -7,7 +7,6 @@ from sklearn.model_selection import train_test_split
 
 import optax_momentum as om
 
-STEPS = 150
 x, y = load_digits(return_X_y=True)
 x, x_val, y, y_val = train_test_split(x.reshape(-1, 8, 8, 1) / 16, y, random_state=0)
 
@@ -51,12 +50,9 @@ def evaluate(params, batch, state):
     }
 
 
-def optimizer(learning_rate, momentum, weight_decay):
-    shape = optax.warmup_cosine_decay_schedule(0, 1, warmup_steps=15, decay_steps=STEPS)
-    return optax.chain(
-        optax.add_decayed_weights(weight_decay),
-        om.sgd_momentum(lambda step: learning_rate * shape(step), momentum),
-    )
+def optimizer(learning_rate, momentum, weight_decay, steps):
+    schedule = optax.warmup_cosine_decay_schedule(0, learning_rate, steps // 10, steps)
+    return optax.chain(optax.add_decayed_weights(weight_decay), om.sgd_momentum(schedule, momentum))
 
 
 problem = om.Problem(
@@ -69,7 +65,7 @@ problem = om.Problem(
     stateful=True,
 )
 grid = {"learning_rate": [0.01, 0.05, 0.25], "momentum": [0, 0.9], "weight_decay": [0, 1e-3]}
-result = om.sweep(problem, grid, steps=STEPS, optimizer=optimizer, metric="accuracy", mode="max")
+result = om.sweep(problem, grid, steps=150, optimizer=optimizer, metric="accuracy", mode="max")
 print(result)
 
 model = nnx.merge(graph, result.best.params, result.best.state)

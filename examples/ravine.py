@@ -1,4 +1,7 @@
-"""In a ravine, plain SGD zig-zags between the walls. Heavy ball and Nesterov run along it."""
+"""In a ravine, plain SGD zig-zags between the walls. Heavy ball and Nesterov run along it.
+
+Plain SGD has its best learning rate. The two runs with momentum use a quarter of that rate.
+"""
 
 import matplotlib.pyplot as plt
 import numpy as np

@@ -5,8 +5,8 @@ from collections.abc import Iterator
 import numpy as np
 
 from optax_momentum._cells.grid import is_numeric
+from optax_momentum._results import edges
 from optax_momentum._results.dataset import Trials, curve_title, digits, show
-from optax_momentum._results.edges import open_ends
 from optax_momentum._results.failures import unbounded
 from optax_momentum._results.findings import Finding
 
@@ -37,12 +37,12 @@ def setup(trials: Trials) -> Iterator[Finding]:
 
 
 def edge(trials: Trials, best: int) -> Iterator[Finding]:
-    if ends := open_ends(trials, best):
+    if ends := edges.open_ends(trials, best):
         yield Finding(
             "edge",
             "The winner is on the grid's edge.",
             {end.axis: end.side for end in ends},
-            f"Try {' and '.join(end.advice for end in ends)}.",
+            f"Try {edges.advice(ends)}.",
         )
 
 

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from optax_momentum._results.dataset import Trials, digits
-from optax_momentum._results.edges import End, open_ends
+from optax_momentum._results.edges import End, advice, open_ends
 from optax_momentum._results.findings import Finding, alike
 
 Ends = Callable[[int, np.ndarray], list[End]]  # From a side's best cell and the side's mask.
@@ -118,7 +118,7 @@ def find_doubt(
     if edges := (ends or functools.partial(open_ends, trials))(its_best, loser.cells):
         return Doubt(
             f"the best {loser.noun} is at the edge of what was tried",
-            f"Add {' and '.join(edge.advice for edge in edges)}.",
+            f"Add {advice(edges)}.",
             tuple(edges),
         )
     if _was_pruned(trials, loser):

@@ -1,5 +1,6 @@
 """Whether a cell is at an end of what was tried, so that a better one may lie beyond."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -47,6 +48,11 @@ def open_ends(trials: Trials, cell: int, among: np.ndarray | None = None) -> lis
             if value == last and _can_pass(name, value.item(), side):
                 ends.append(end(trials, name, side, value.item()))
     return ends
+
+
+def advice(ends: Sequence[End]) -> str:
+    *others, last = (end.advice for end in ends)
+    return f"{', '.join(others)} and {last}" if others else last
 
 
 def end(trials: Trials, name: str, side: str, value: float) -> End:

@@ -114,13 +114,15 @@ def _line(trials: Trials, name: str, width: int) -> str:
         return " | ".join(entries)
     each = [len(axis)] * (len(axis) <= 12 and not is_sampled(trials, name))
     for most in [*each, *range(_MOST_RANGES, 1, -1)]:
-        line = " | ".join(_entries(trials, name, profile(trials, name, among, most)))
-        if len(line) <= width:
-            break
+        found = profile(trials, name, among, most)
+        for least in (3, 2):
+            if len(line := " | ".join(_entries(trials, name, found, least))) <= width:
+                return line
     return line
 
 
-def _entries(trials: Trials, name: str, found: Ranges) -> list[str]:
+def _entries(trials: Trials, name: str, found: Ranges, least: int = 3) -> list[str]:
+    """Each range and its score, to at least `least` digits."""
     axis, bests = trials.cells.axes[name], found.bests
     ends = np.union1d(found.first, found.last)
     values = labels(axis[ends])
@@ -132,7 +134,7 @@ def _entries(trials: Trials, name: str, found: Ranges) -> list[str]:
     text = {end: show(value, places) for end, value in zip(ends.tolist(), values, strict=True)}
     # Enough to tell the best from the next, unless that is a matter of rounding.
     leading = bests.score[np.argsort(trials.badness[bests.cell])][:2]
-    shown = min(digits(*leading, least=3), 6)
+    shown = min(digits(*leading, least=least), 6)
     return [
         text[first] + f" to {text[last]}" * (first != last) + f": {why or f'{score:.{shown}g}'}"
         for first, last, score, why in zip(

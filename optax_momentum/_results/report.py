@@ -74,7 +74,7 @@ def render(found: Iterable[Finding]) -> str:
                 line,
                 WIDTH,
                 initial_indent="  " * bool(index),
-                subsequent_indent="  ",
+                subsequent_indent="    " if index else "  ",
                 break_on_hyphens=False,
             )
     return "\n".join(lines)
