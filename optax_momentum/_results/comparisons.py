@@ -9,6 +9,7 @@ import numpy as np
 from optax_momentum._results.dataset import Trials, digits
 from optax_momentum._results.edges import End, advice, open_ends
 from optax_momentum._results.findings import Finding, alike
+from optax_momentum._results.profiles import is_sampled
 
 Ends = Callable[[int, np.ndarray], list[End]]  # From a side's best cell and the side's mask.
 
@@ -82,8 +83,7 @@ def compare(
         ahead = steps is not None and old_steps is not None and steps < 2 / 3 * old_steps
     else:
         ahead = bool(trials.badness[new] < trials.badness[old])
-    loser, its_best, leader = (baseline, old, new) if ahead else (method, new, old)
-    doubt = find_doubt(trials, leader, loser, its_best, ends)
+    doubt = find_doubt(trials, *((method, baseline) if ahead else (baseline, method)), ends)
     shown = digits(trials.score(new), trials.score(old))
     scores = (
         f"{trials.facts.metric} {trials.score(new):.{shown}g} against "
@@ -109,11 +109,12 @@ def compare(
     yield Finding(kind, text, data, doubt.next_step if doubt else None)
 
 
-def find_doubt(
-    trials: Trials, leader: int, loser: Side, its_best: int, ends: Ends | None = None
-) -> Doubt | None:
-    """What keeps `loser` from having had its chance against the cell `leader`, if anything."""
-    if trials.stalled(leader) and trials.stalled(its_best):
+def find_doubt(trials: Trials, leader: Side, loser: Side, ends: Ends | None = None) -> Doubt | None:
+    """What keeps `loser` from having had its chance, if anything. Each side has a best cell."""
+    best, its_best = trials.best(leader.cells), trials.best(loser.cells)
+    assert best is not None
+    assert its_best is not None
+    if trials.stalled(best) and trials.stalled(its_best):
         return Doubt("neither side beat the start")
     if edges := (ends or functools.partial(open_ends, trials))(its_best, loser.cells):
         return Doubt(
@@ -123,7 +124,21 @@ def find_doubt(
         )
     if _was_pruned(trials, loser):
         return Doubt(f"pruning may have stopped the best {loser.noun}", _NO_PRUNING)
+    if ends is None and _may_be_the_draw(trials, leader, loser, its_best):
+        return Doubt(
+            "the luck of which cells were sampled could explain it",
+            "Sample more cells, or sweep a grid around each side's best.",
+        )
     return None
+
+
+def _may_be_the_draw(trials: Trials, leader: Side, loser: Side, its_best: int) -> bool:
+    """Whether, of two equal methods, one would hold that many of the top places one time in 20."""
+    if not any(is_sampled(trials, name) for name in trials.varied):
+        return False
+    ours, theirs = leader.cells & trials.distinct, loser.cells & trials.distinct
+    ahead = np.sum(ours & (trials.badness < trials.badness[its_best]))
+    return bool((ours.sum() / (ours.sum() + theirs.sum())) ** ahead > 0.05)
 
 
 def for_absent(trials: Trials, side: Side) -> str:

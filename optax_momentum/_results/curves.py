@@ -32,7 +32,9 @@ def draw_history(
     for cell, prefix in chosen.items():
         endings = (s for s in ("diverged", "pruned", "pending") if s in trials["status"][cell])
         label = prefix + trials.describe(cell) + "".join(f" ({ending})" for ending in endings)
-        (line,) = ax_.plot(*trials.curve(cell, curve), label=textwrap.fill(label, 80))
+        points, means = trials.curve(cell, curve)
+        marker = "o" if len(points) == 1 else None
+        (line,) = ax_.plot(points, means, marker=marker, label=textwrap.fill(label, 80))
         if len(seeds := trials.seed_curves(cell, curve)) > 1:
             band = seeds.min(axis=0), seeds.max(axis=0)
             ax_.fill_between(trials.points, *band, color=line.get_color(), alpha=0.2, linewidth=0)
@@ -66,9 +68,9 @@ def _usual_cells(trials: Trials) -> dict[int, str]:
         return {_foremost(trials, trials.distinct): ""}
     when = " so far" * trials.partial
     chosen = {best: f"best{when}: "}
-    for name, own in trials.rivals.items():
+    for own in trials.rivals.values():
         if (cell := trials.best(own)) is not None:
-            chosen.setdefault(cell, f"best of {name}{when}: ")
+            chosen.setdefault(cell, f"best{when} with ")
     if (plain := trials.best_plain()) is not None:
         noun = "plain SGD" if trials.facts.default_optimizer else "at γ = 0"
         chosen.setdefault(plain, f"best {noun}{when}: ")

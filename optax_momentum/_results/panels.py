@@ -34,7 +34,7 @@ class _Frame(NamedTuple):
         return self.best + share * (self.worst - self.best)
 
     def clip(self, scores: np.ndarray) -> np.ndarray:
-        return np.clip(scores, *sorted((self.best, self.worst)))
+        return np.clip(scores, min(self.best, self.worst), max(self.best, self.worst))
 
 
 def draw_axes(
@@ -103,13 +103,14 @@ def _frame(trials: Trials, lines: list[Ranges]) -> _Frame:
     best = every.min()
     behind = every[every > best]
     usual = np.quantile(behind, 0.5, method="lower") - best if behind.size else abs(best) / 10 or 1
-    worst = best + np.clip(drawn.max() - best, usual / 2, 4 * usual)
+    worst = drawn[drawn <= best + 5 * usual].max(initial=best + usual / 2)
     if log:
         return _Frame(np.exp(best), np.exp(min(worst, best + 200)), bool(worst - best > np.log(5)))
     return _Frame(sign * best, sign * worst, False)
 
 
 def _draw(trials: Trials, ax: Any, name: str, lines: dict[str, Ranges], frame: _Frame) -> None:
+    """Each line over faint dots for its cells, and beyond the worst score a mark where none is."""
     places, codes = _place(trials, ax, name), trials.cells.codes(name)
     joined, sampled = is_numeric(trials.cells.axes[name]), is_sampled(trials, name)
     scores, rising = trials[trials.facts.metric], frame.worst > frame.best
@@ -142,11 +143,13 @@ def _draw(trials: Trials, ax: Any, name: str, lines: dict[str, Ranges], frame: _
         each = profile(trials, name, trials.rivals[rival] if rival else trials.takes(name)).bests
         for why, shade in UNSCORED.items():
             if (there := each.cell[each.why_not == why]).size:
-                mark = {"marker": "X" if why == "diverged" else "s", "s": 45, "color": shade}
-                edge = colour if rival else "none"
+                mark = {"marker": "X" if why == "diverged" else "s", "s": 55, "color": shade}
+                rim = {"edgecolors": colour, "linewidths": 0.6 * bool(rival)}
                 heights = np.full(len(there), frame.at(1.09))
-                ax.scatter(places[codes[there]], heights, label=why, edgecolors=edge, **mark)
-    if (best := trials.best()) is not None and name not in trials.ignored(best):
+                ax.scatter(places[codes[there]], heights, label=why, **mark, **rim)
+    if (best := trials.best()) is None:
+        ax.set_yticks([])
+    elif name not in trials.ignored(best):
         label = best_label(trials, best, trials.distinct)
         ax.scatter(places[codes[best]], frame.best, label=label, **WINNER | {"s": 180})
 
@@ -156,14 +159,14 @@ def _place(trials: Trials, ax: Any, name: str) -> np.ndarray:
     axis = trials.cells.axes[name]
     scale = Scale(name, np.array(labels(axis), object) if axis.dtype == object else axis)
     if not is_sampled(trials, name) or not np.isfinite(axis).all():
-        scale.apply(ax, "x", 0.04, room=5)
+        scale.apply(ax, "x", 0.04, room=6)
         if axis.dtype.kind in "OU":
             long = sum(len(tick.get_text()) for tick in ax.get_xticklabels()) > 28
             ax.tick_params("x", labelrotation=30 * long)
         return scale.places
     # Samples are drawn on the scale on which they are the more evenly spread.
     if scale.log and _lopsided(np.log(scale.places)) <= _lopsided(axis):
-        scale.apply(ax, "x", 0.04, room=5)
+        scale.apply(ax, "x", 0.04, room=6)
         if scale.flipped:
             low, high = sorted(ax.get_xlim())
             ticks = _ROUND_MOMENTA[(low <= 1 - _ROUND_MOMENTA) & (high >= 1 - _ROUND_MOMENTA)]

@@ -18,11 +18,12 @@ def optimizers(trials: Trials, best: int) -> Iterator[Finding]:
     place = np.argsort(trials.ranked)
     names = sorted(bests, key=lambda name: place[trials.rivals[name]].min())
     shown = digits(*(trials.score(cell) for cell in bests.values() if cell is not None))
-    lines, rows, advice = ["Each optimizer's best:"], {}, {}
+    lines, advice = ["Each optimizer's best:"], {}
+    rows: dict[str, dict[str, Any]] = {}
     for name in names:
         cell, side = bests[name], Side(f"cell of {name}", trials.rivals[name])
-        row: dict[str, Any] = dict.fromkeys(("hyperparams", "score", "gap", "margin", "behind"))
-        rows[name] = row | {"edges": []}
+        rows[name] = dict.fromkeys(("hyperparams", "score", "gap", "margin", "behind"))
+        rows[name]["edges"] = []
         if cell is None:
             lines.append(f"{name}: no cell completed, so there is no verdict.")
             advice[name] = for_absent(trials, side)
@@ -51,7 +52,7 @@ def _weigh(
         margin = float(paired_gaps(trials, best, np.array([cell]))[1][0])
         text += f" +/- {margin:.2g} (95%)"
     level = is_level(trials, best, cell)
-    doubt = find_doubt(trials, best, side, cell) or _untried(trials, cell)
+    doubt = find_doubt(trials, Side("winner", trials.kin(best)), side) or _untried(trials, cell)
     if doubt:
         reason = doubt.reason.replace(f"the best {side.noun}", "its best")
         text += f": no verdict, since {reason}"
@@ -59,7 +60,7 @@ def _weigh(
         text += ": too close to call"
     elif gap and margin is None:
         text += " from this one start"
-    elif gap:
+    elif margin is not None:
         text += ": a clear gap" if gap > margin else ": far behind on every seed"
     data = {
         "gap": gap,

@@ -49,8 +49,11 @@ class Scale:
         )
         return np.asarray(np.exp(edges) if self.log else edges)
 
-    def apply(self, ax: Any, side: str, margin: float, room: int = 9) -> None:
-        """Sets the scale, limits, ticks and label of the `"x"` or `"y"` side."""
+    def apply(self, ax: Any, side: str, margin: float, room: int = 16) -> None:
+        """Sets the scale, limits, ticks and label of the `"x"` or `"y"` side.
+
+        `room` is how many labels would fit along it.
+        """
         low, high = self.edges()[[0, -1]]
         if self.log:
             pad = (self.places.max() / self.places.min()) ** margin
@@ -71,17 +74,15 @@ class Scale:
             axis.set_ticks([], minor=True)
 
     def _spaced(self, room: int) -> np.ndarray:
-        """Up to about `room` of the values, far enough apart for their labels."""
+        """Up to about nine of the values, far enough apart for their labels."""
         position = np.log(self.places) if self.log else self.places
-        targets = np.linspace(position.min(), position.max(), room)
+        targets = np.linspace(position.min(), position.max(), 9)
         nearest = np.unique(np.abs(position - targets[:, None]).argmin(axis=1))
-        if len(position) <= room + 3:
+        if len(position) <= 12:
             nearest = np.arange(len(position))
         chosen: list[int] = []
         for index in nearest[np.argsort(-position[nearest])]:
-            if not chosen or position[chosen[-1]] - position[index] > np.ptp(position) / (
-                2 * room - 2
-            ):
+            if not chosen or position[chosen[-1]] - position[index] > np.ptp(position) / room:
                 chosen.append(index)
         return np.array(chosen)
 

@@ -83,7 +83,7 @@ def shrink(size):
 def test_advice_names_nothing_that_a_training_lacks(training, sizes, metric, kind, advice):
     result = om.sweep(training, {"size": sizes}, steps=20, metric=metric, mode="min")
     assert advice in result.findings[kind].next_step
-    assert not any(word in str(result) for word in ("learning_rate", "params", "at the start"))
+    assert not any(word in str(result) for word in ("learning_rate", "params", "not finite"))
 
 
 def test_a_training_with_no_loss_and_no_curve():
