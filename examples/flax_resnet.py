@@ -38,13 +38,14 @@ def cross_entropy(logits, labels):
     return optax.softmax_cross_entropy_with_integer_labels(logits, labels).mean()
 
 
+@jax.jit
+def init(key):
+    variables = ResNet(dropout=0).init(key, x[:1], train=False)
+    return variables["params"], {"batch_stats": variables["batch_stats"]}
+
+
 def problem(dropout, batch_size):
     model = ResNet(dropout)
-
-    @jax.jit
-    def init(key):
-        variables = model.init(key, x[:1], train=False)
-        return variables["params"], {"batch_stats": variables["batch_stats"]}
 
     def loss(params, batch, key, state):
         logits, state = model.apply(
@@ -76,7 +77,7 @@ def optimizer(learning_rate, momentum, weight_decay, steps):
 
 
 grid = {
-    "learning_rate": [0.03, 0.2, 1.5],
+    "learning_rate": [0.01, 0.06, 0.4],
     "momentum": [0, 0.9],
     "weight_decay": [1e-4, 1e-2],
     "dropout": [0.1, 0.4],

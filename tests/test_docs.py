@@ -9,6 +9,7 @@ import runpy
 
 import pytest
 from problems import import_nnx
+from tensorboardX.proto.event_pb2 import Event
 
 import optax_momentum as om
 
@@ -16,17 +17,31 @@ ROOT = pathlib.Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 pytestmark = pytest.mark.usefixtures("standard_promotion")
 
-# What each example must print, and the picture that it must write.
+# What each example must print, and the file that it must write.
 EXAMPLES = {
     "bowl": (r"4  -3\.0860    3\.7060  past.*did not help", None),
     "convergence_map": (r"learning_rate=0\.03\d*, momentum=0\.6.*Polyak", "convergence_map.png"),
     "digits": (r"accuracy 0\.9[6-9].*best plain SGD", "digits.png"),
     "equinox_head": (r"A Linear: loss 0\.[01]", None),
     "flax_nnx": (r"loss \S+, accuracy (0\.9\d*)\n.*rebuilt: accuracy \1\n", None),
+    "flax_resnet": (
+        r"^Best of 48 cells after 4 epochs.*accuracy 0\.[89].*other axes tuned:\n  learning_rate .*"
+        r"\n  momentum .*\n  weight_decay .*\n  dropout +0\.1: .*\n  batch_size +32: (?!.*noise)",
+        "flax_resnet.png",
+    ),
+    "game": (r"momentum -0\.25: \S+e-1\d\n.*momentum  0\.25: [1-9].*0\.5: \S+e\+", "game.png"),
+    "policy_gradient": (r"reward rose from 0\.4\d to 0\.9", None),
     "ravine": (
         r"plain SGD: .* 100% of steps\nheavy ball: .* 1?\d% .*Nesterov: .* \d% ",
         "ravine.png",
     ),
+    "tensorboard_log": (r"Logged 200 points", "logs"),
+    "transformer": (
+        r"^Best of 20 cells(?=.*\n  adam: loss 0\.0\d+ \(learning_rate=0\.015\))"
+        r"(?=.*\n  momentum: loss 0\.0).*behind by \S+ \+/-",
+        "transformer.png",
+    ),
+    "velocity": (r"γ = 0: θ got as low as 0\.45.*γ = 0\.9: θ got as low as -5\.14", "velocity.png"),
 }
 
 
@@ -61,3 +76,16 @@ def test_example(path, capsys):
     runpy.run_path(str(path))
     assert re.search(printed, capsys.readouterr().out, re.DOTALL)
     assert [file.name for file in pathlib.Path().iterdir()] == [picture] * bool(picture)
+
+
+def test_the_tensorboard_example_writes_each_point_once():
+    result = runpy.run_path(str(ROOT / "examples" / "tensorboard_log.py"))["result"]
+    (file,) = pathlib.Path("logs").iterdir()
+    records, points = file.read_bytes(), []
+    while records:  # Each is a length, a checksum, an event and another checksum.
+        size = int.from_bytes(records[:8], "little")
+        event, records = Event.FromString(records[12 : 12 + size]), records[16 + size :]
+        points += [(x.tag, event.step, x.simple_value) for x in event.summary.value]
+    ours = [point[1:] for point in points if point[0] == "loss/rate_0.01_momentum_0.9"]
+    run = result.run(learning_rate=0.01, momentum=0.9)
+    assert ours == list(zip(run.history_steps, run.history, strict=True))
