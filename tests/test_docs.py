@@ -7,6 +7,7 @@ import pkgutil
 import re
 import runpy
 
+import numpy as np
 import pytest
 from problems import import_nnx
 from tensorboardX.proto.event_pb2 import Event
@@ -62,7 +63,8 @@ def test_a_pages_code_runs_and_its_links_lead_somewhere(page):
 def test_docstrings():
     modules = pkgutil.walk_packages(om.__path__, "optax_momentum.")
     results = [
-        doctest.testmod(importlib.import_module(m.name), extraglobs={"om": om}) for m in modules
+        doctest.testmod(importlib.import_module(m.name), extraglobs={"om": om, "np": np})
+        for m in modules
     ]
     assert sum(result.attempted for result in results) > 10
     assert not sum(result.failed for result in results)
