@@ -9,6 +9,7 @@ from optax_momentum._cells.grid import is_numeric, labels, plain
 from optax_momentum._cells.recipe import OPTIMIZER
 from optax_momentum._results.dataset import Trials, digits, show
 from optax_momentum._results.findings import Finding
+from optax_momentum._search.ranking import value_ranks
 
 _MOST_LINES = 8
 _MOST_RANGES = 5
@@ -55,7 +56,7 @@ def profile(trials: Trials, name: str, among: np.ndarray, most: int | None = Non
     """The best at each of an axis's values, or in each of at most `most` ranges of them."""
     axis, codes = trials.cells.axes[name], trials.cells.codes(name)
     used = np.unique(codes[among])
-    used = used[np.argsort(axis[used])] if is_numeric(axis) else used
+    used = used[np.argsort(value_ranks(axis)[used])]
     number = np.arange(len(used)) * min(most or len(used), len(used)) // len(used)
     group = np.zeros(len(axis), int)
     group[used] = number
@@ -84,7 +85,7 @@ def axes(trials: Trials, width: int) -> Iterator[Finding]:
     data = {
         name: {
             "values": list(map(plain, trials.cells.axes[name][found.first])),
-            "scores": found.bests.score.tolist(),
+            "scores": [None if np.isnan(x) else x for x in found.bests.score.tolist()],
         }
         for name, found in profiles.items()
     }

@@ -65,9 +65,7 @@ def ranked(cells: Cells, standings: np.ndarray, which: np.ndarray | None = None)
     which = np.arange(cells.size) if which is None else which
     # Momentum comes first, so that plain SGD wins a tie with it.
     names = sorted(cells.axes, key=lambda name: (name != "momentum", name))
-    by_value = [
-        _value_ranks(cells.axes[name])[cells.codes(name, which)] for name in reversed(names)
-    ]
+    by_value = [value_ranks(cells.axes[name])[cells.codes(name, which)] for name in reversed(names)]
     return which[np.lexsort([*by_value, *standings.T[::-1]])]
 
 
@@ -80,7 +78,7 @@ def winner(cells: Cells, standings: np.ndarray, which: np.ndarray | None = None)
     return int(ranked(cells, standings[rows], rows if which is None else which[rows])[0])
 
 
-def _value_ranks(axis: np.ndarray) -> np.ndarray:
+def value_ranks(axis: np.ndarray) -> np.ndarray:
     """Where each of an axis's values would be if the axis were sorted."""
     if axis.dtype != object:
         return np.argsort(np.argsort(axis))

@@ -47,7 +47,7 @@ def best_at_each(result, name):
 def test_each_value_has_its_best_score(result, name):
     data = result.findings["axes"].data[name]
     assert data["values"] == sorted(GRID[name])
-    assert_allclose(data["scores"], best_at_each(result, name), rtol=1e-6)
+    assert_allclose(np.array(data["scores"], float), best_at_each(result, name), rtol=1e-6)
     (line,) = result.plot_axes(names=[name]).axes[0].lines
     assert np.nanmin(line.get_ydata()) == pytest.approx(result.best.loss)
 
