@@ -101,7 +101,7 @@ def graph_problem(sizes):
 
 def test_a_short_batch_counts_by_its_examples_and_not_by_its_first_leaf():
     run = om.train(graph_problem([(100, 2), (100, 2), (56, 2)]), om.sgd_momentum(0.01), steps=3)
-    assert run.loss == pytest.approx(squared_error(run.params, EXACT), rel=1e-5)
+    assert run.loss == pytest.approx(float(squared_error(run.params, EXACT)), rel=1e-5)
 
 
 def test_batches_whose_sizes_are_unclear_are_refused_before_training():

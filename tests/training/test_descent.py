@@ -71,7 +71,7 @@ def test_it_matches_a_plain_loop(name):
             params = contrib.schedule_free_eval_params(state, params)
         run = result.run(rate=rate)
         chex.assert_trees_all_close(run.params, params, rtol=2e-3, atol=1e-4)
-        assert run.loss == pytest.approx(loss(params), rel=1e-4)
+        assert run.loss == pytest.approx(float(loss(params)), rel=1e-4)
 
 
 def test_lookahead_is_trained_at_its_fast_weights_and_scored_at_its_slow(caplog):
@@ -86,7 +86,7 @@ def test_lookahead_is_trained_at_its_fast_weights_and_scored_at_its_slow(caplog)
         updates, state = tx.update(jax.grad(loss)(params.fast), state, params)
         params = optax.apply_updates(params, updates)
     chex.assert_trees_all_close(run.params, params.slow, rtol=1e-4)
-    assert run.loss == pytest.approx(loss(params.slow), rel=1e-5)
+    assert run.loss == pytest.approx(float(loss(params.slow)), rel=1e-5)
 
 
 @pytest.mark.parametrize(

@@ -53,7 +53,7 @@ def test_aux_scalars_become_curves():
     result = om.sweep(problem, RATES, steps=3)
     assert_allclose(result.dataset["train_size"][0], [1, 0.9, 0.72], rtol=1e-6)
     assert result.best.train_history["calls"].tolist() == [0, 1, 2]
-    assert result.best.loss == pytest.approx(result.best.params**2 / 2)
+    assert result.best.loss == pytest.approx(float(result.best.params) ** 2 / 2)
 
 
 def test_half_precision_keeps_master_weights():
