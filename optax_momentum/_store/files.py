@@ -1,83 +1,179 @@
-"""Datasets in netCDF files. `docs/results.md` describes the format."""
+"""Records in files. `docs/files.md` describes the format.
+
+A file is the dataset as netCDF, then raw arrays, their index as JSON, and a seal with a checksum.
+netCDF readers ignore all but the first. So a model of any size is written without a copy, and
+HDF5, which can crash or hang on damaged bytes, gets none that the checksum has not passed.
+"""
 
 import json
-import os
-import pathlib
+import math
 import re
-import urllib.parse
-from typing import TYPE_CHECKING, Any
+from typing import IO, TYPE_CHECKING, Any
 
 import numpy as np
+import xxhash
 
-from optax_momentum._cells.grid import labels
-from optax_momentum._results.dataset import Facts, as_coordinate
-from optax_momentum._store.atomic import replacing
+from optax_momentum._store import netcdf
+from optax_momentum._store.format1 import snapshots
+from optax_momentum._store.paths import PathLike, is_remote, locate, replacing
+from optax_momentum._store.record import Record, Stack
 
 if TYPE_CHECKING:
     import xarray
+    from etils import epath
 
-FORMAT = 1
+FORMAT = 2
+SNAPSHOT = "optax_momentum.nc"
+"""The name of the file in a checkpoint folder."""
+
 _FORMAT_KEY = "optax_momentum_format"
-_AS_JSON = "json_encoded"
+_SEAL = re.compile(rb"\noptax_momentum index ([0-9a-f]{16}) xxh3 ([0-9a-f]{32})\n")
+_SEAL_BYTES = 77
+_FORMAT_1_ATTRS = (
+    "axes scores metric mode steps scored_on noisy optimizer default_optimizer untrained "
+    "steps_spent plan device versions notes"
+)
 
 
-def write(dataset: "xarray.Dataset", path: str | os.PathLike[str]) -> None:
-    path = pathlib.Path(path).expanduser().resolve()
-    if not path.parent.is_dir():
+def write(record: Record, path: PathLike) -> None:
+    """Replaces the file at `path` atomically."""
+    path = locate(path)
+    if path.is_dir():
+        raise IsADirectoryError(f"Cannot save to {path}, which is a folder. Name a file.")
+    if not is_remote(path) and not path.parent.is_dir():
         raise FileNotFoundError(
             f"Cannot save {path.name}: the folder {path.parent} does not exist."
         )
-    stored = dataset.assign_attrs({_FORMAT_KEY: FORMAT})
-    for name, axis in dataset.coords.items():
-        if axis.dtype == object:  # Such as [None, 1.0], which netCDF has no type for.
-            texts = np.array([json.dumps(label) for label in labels(axis.values)])
-            stored = stored.assign_coords({name: (axis.dims, texts, {_AS_JSON: 1})})
-    encoding: dict[Any, dict[str, Any]] = {
-        _escape(name): {"dtype": "S1", "zlib": True} if name == "status" else {"fletcher32": True}
-        for name in stored.data_vars
-    }
-    stored = stored.rename({n: _escape(n) for n in stored.variables if _escape(n) != n})
-    # Built in memory, since HDF5 can crash the process when the disk fills under it.
-    content = stored.to_netcdf(engine="h5netcdf", encoding=encoding)
-    with replacing(path) as draft:
-        draft.write_bytes(content)
+    with replacing(path) as file:
+        writer = _Writer(file)
+        index = json.dumps(writer.add_record(record), separators=(",", ":"))
+        writer.add(f"{index}\noptax_momentum index {writer.offset:016x} xxh3 ".encode())
+        file.write(f"{writer.hasher.hexdigest()}\n".encode())
 
 
-def read(path: str | os.PathLike[str]) -> "xarray.Dataset":
-    import xarray
+def read(path: PathLike) -> Record:
+    """What a result file or a checkpoint folder holds, in either format."""
+    path = locate(path)
+    if not path.is_dir():
+        return _read_file(path)
+    if (record := read_folder(path)) is None:
+        raise FileNotFoundError(
+            f"{path} holds no checkpoint. If a sweep has just begun in it, wait for its first one."
+        )
+    return record
 
-    path = pathlib.Path(path).expanduser()
-    with path.open("rb") as file:
-        try:
-            stored = xarray.load_dataset(file, engine="h5netcdf", phony_dims="access")
-        except (OSError, ValueError, KeyError, RuntimeError) as error:
-            raise ValueError(
-                f"{path} is not a whole netCDF file: it is truncated, damaged or of another kind."
-            ) from error
-    version = stored.attrs.pop(_FORMAT_KEY, None)
-    if version is None:
+
+def read_folder(folder: "epath.Path") -> Record | None:
+    if (folder / SNAPSHOT).exists():
+        return _read_file(folder / SNAPSHOT)
+    return snapshots.read(folder)
+
+
+class _Writer:
+    """Appends to a file, and says where each thing went."""
+
+    def __init__(self, file: IO[bytes]) -> None:
+        self.file, self.offset, self.hasher = file, 0, xxhash.xxh3_128()
+
+    def add(self, content: Any) -> dict[str, Any]:
+        self.file.write(content)
+        self.hasher.update(content)
+        self.offset += len(content)
+        return {"offset": self.offset - len(content), "bytes": len(content)}
+
+    def add_array(self, array: np.ndarray) -> dict[str, Any]:
+        array = np.asarray(array, order="C")
+        place = self.add(array.reshape(-1).view(np.uint8).data)
+        return {"offset": place["offset"], "dtype": str(array.dtype), "shape": array.shape}
+
+    def add_record(self, record: Record) -> dict[str, Any]:
+        return {
+            "dataset": self.add(netcdf.encode(record.dataset.assign_attrs({_FORMAT_KEY: FORMAT}))),
+            "stacks": [self.add_stack(stack) for stack in record.stacks],
+            "notes": record.notes,
+            "arrays": {name: self.add_array(array) for name, array in record.arrays.items()},
+            "parts": {name: self.add_record(part) for name, part in record.parts.items()},
+        }
+
+    def add_stack(self, stack: Stack) -> dict[str, Any]:
+        return {
+            "cells": self.add_array(stack.cells),
+            "seeds": self.add_array(stack.seeds),
+            "step": int(stack.step),
+            "leaves": [(path, self.add_array(leaf)) for path, leaf in stack.leaves.items()],
+            "keys": list(stack.keys.items()),
+            "kinds": stack.kinds,
+        }
+
+
+def _read_file(path: "epath.Path") -> Record:
+    content = path.read_bytes()
+    if not (seal := _SEAL.fullmatch(content[-_SEAL_BYTES:])):
+        return _read_unsealed(path, content)
+    if xxhash.xxh3_128_hexdigest(memoryview(content)[: -len(seal[2]) - 1]) != seal[2].decode():
+        raise ValueError(f"{path} is damaged: its bytes do not match their checksum.")
+    index = json.loads(content[int(seal[1], 16) : -_SEAL_BYTES])
+    return _record(path, content, index)
+
+
+def _record(path: "epath.Path", content: bytes, index: dict[str, Any]) -> Record:
+    def array(place: dict[str, Any]) -> np.ndarray:
+        flat = np.frombuffer(content, place["dtype"], math.prod(place["shape"]), place["offset"])
+        return flat.reshape(place["shape"]).copy()
+
+    def stack(entry: dict[str, Any]) -> Stack:
+        return Stack(
+            cells=array(entry["cells"]),
+            seeds=array(entry["seeds"]),
+            step=entry["step"],
+            leaves={tuple(keys): array(place) for keys, place in entry["leaves"]},
+            keys={tuple(keys): name for keys, name in entry["keys"]},
+            kinds=entry["kinds"],
+        )
+
+    start = index["dataset"]["offset"]
+    dataset = netcdf.decode(content[start : start + index["dataset"]["bytes"]])
+    _pop_format(path, dataset)
+    return Record(
+        dataset,
+        stacks=list(map(stack, index["stacks"])),
+        notes=index["notes"],
+        arrays={name: array(place) for name, place in index["arrays"].items()},
+        parts={name: _record(path, content, part) for name, part in index["parts"].items()},
+    )
+
+
+def _read_unsealed(path: "epath.Path", content: bytes) -> Record:
+    """Reads a file of format 1, or says what else this is."""
+    if content and not content.startswith(b"\x89HDF\r\n\x1a\n"[: len(content)]):
+        raise ValueError(f"{path} is a file of another kind, and not one that result.save wrote.")
+    try:
+        dataset = netcdf.decode(content)
+    except (OSError, ValueError, KeyError, RuntimeError, TypeError) as error:
+        raise ValueError(
+            f"{path} is not a whole netCDF file: it is truncated or damaged."
+        ) from error
+    if _pop_format(path, dataset) > 1:
+        raise ValueError(
+            f"{path} has lost the checksum at its end: it is truncated or damaged, or another "
+            "program has changed it."
+        )
+    lacking = [name for name in _FORMAT_1_ATTRS.split() if name not in dataset.attrs]
+    if not lacking:
+        named = [*json.loads(dataset.attrs["axes"]), *json.loads(dataset.attrs["scores"])]
+        lacking = [n for n in (*named, "status", "steps_run") if n not in dataset.variables]
+    if lacking:
+        raise ValueError(f"{path} has been changed since it was saved: it lacks {lacking[0]!r}.")
+    return Record(dataset)
+
+
+def _pop_format(path: "epath.Path", dataset: "xarray.Dataset") -> int:
+    version = dataset.attrs.pop(_FORMAT_KEY, None)
+    if not isinstance(version, int):
         raise ValueError(f"{path} is a netCDF file, but not one that result.save wrote.")
     if version > FORMAT:
         raise ValueError(
             f"{path} has format {version}, and this version reads up to {FORMAT}. "
             "Upgrade optax_momentum."
         )
-    names = {name: urllib.parse.unquote(str(name)) for name in stored.variables}
-    dataset = stored.rename({old: new for old, new in names.items() if old != new}).drop_encoding()
-    try:
-        facts = Facts.from_attrs(dataset.attrs)
-        for name in (*facts.axes, *facts.scores, "status", "steps_run"):
-            variable = dataset[name]
-            if variable.attrs.get(_AS_JSON):
-                values = np.fromiter(map(json.loads, variable.values), object, variable.size)
-                dataset[name] = (variable.dims, as_coordinate(values))
-            elif variable.dtype.kind not in "biuf":
-                dataset[name] = (variable.dims, np.array(variable.values.tolist(), str))
-    except KeyError as error:
-        raise ValueError(f"{path} has been changed since it was saved: it lacks {error}.") from None
-    return dataset.drop_attrs(deep=False).assign_attrs(facts.to_attrs())
-
-
-def _escape(name: Any) -> str:
-    """netCDF reads a slash as a group, and a space as the end of a coordinate's name."""
-    return re.sub(r"[%/\s]", lambda match: urllib.parse.quote(match[0], safe=""), name)
+    return version

@@ -43,9 +43,11 @@ class Record:
         stacks: The runs that were kept, and those that are under way.
         notes: What it takes to carry the sweep on, as far as JSON can hold it.
         arrays: The rest of that.
+        parts: Further records that belong with it, by name.
     """
 
     dataset: "xarray.Dataset"
     stacks: list[Stack] = dataclasses.field(default_factory=list)
     notes: dict[str, Any] = dataclasses.field(default_factory=dict)
     arrays: dict[str, np.ndarray] = dataclasses.field(default_factory=dict)
+    parts: dict[str, "Record"] = dataclasses.field(default_factory=dict)

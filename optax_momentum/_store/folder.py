@@ -1,0 +1,82 @@
+"""A checkpoint folder, which one sweep at a time may write in."""
+
+import contextlib
+import os
+import pathlib
+import tempfile
+from collections.abc import Callable
+
+import xxhash
+
+from optax_momentum._store import files
+from optax_momentum._store.paths import PathLike, delete_drafts, is_remote, locate
+from optax_momentum._store.record import Record
+
+_LOCK = "optax_momentum.lock"
+
+
+class Folder:
+    """Holds one record. Anyone may read it; to write, claim the folder by entering it.
+
+    The lock is the operating system's, so it ends with its process. An object store has no such
+    locks, so for a remote URL it is a local file, and only stops this user on this machine.
+    """
+
+    def __init__(self, path: PathLike) -> None:
+        self.path = locate(path)
+        self._claim = contextlib.ExitStack()
+
+    def __enter__(self) -> "Folder":
+        import filelock
+
+        if self.path.exists() and not self.path.is_dir():
+            raise NotADirectoryError(
+                f"checkpoint must be a folder, but {self.path} is a file. To carry on from a "
+                "saved result, pass start=om.load(path)."
+            )
+        if is_remote(self.path):
+            name = xxhash.xxh3_64_hexdigest(f"{pathlib.Path.home()} {self.path}".encode())
+            lock = pathlib.Path(tempfile.gettempdir(), f"{name}.{_LOCK}")
+        else:
+            lock = pathlib.Path(self.path, _LOCK)
+        with contextlib.ExitStack() as claim:
+            for folder in reversed(lock.parents):
+                if not folder.exists():
+                    claim.callback(_quietly, os.rmdir, folder)  # It stays unless it is empty.
+            self.path.mkdir(parents=True, exist_ok=True)
+            try:
+                claim.enter_context(filelock.FileLock(lock, blocking=False, thread_local=False))
+            except filelock.Timeout:
+                raise RuntimeError(
+                    f"The checkpoint folder {self.path} is in use by another sweep. Wait for it "
+                    "to end, or pass another folder. om.load(folder) shows how far it has come."
+                ) from None
+            # Deleted while it is held: filelock tries again if it has locked a deleted file.
+            claim.callback(_quietly, os.unlink, lock)
+            self._claim = claim.pop_all()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._claim.close()
+
+    def read(self) -> Record | None:
+        """The last record that was written, if there is one."""
+        return files.read_folder(self.path)
+
+    def write(self, record: Record) -> None:
+        """Replaces the record, once the new one is whole."""
+        try:
+            delete_drafts(self.path / files.SNAPSHOT)
+            files.write(record, self.path / files.SNAPSHOT)
+        except OSError as error:
+            failure = OSError(
+                f"Could not write a checkpoint in {self.path}: {error}. Any earlier one is whole. "
+                "Mend the cause and make the same call again."
+            )
+            failure.errno = error.errno
+            raise failure from error
+
+
+def _quietly(delete: Callable[[pathlib.Path], None], path: pathlib.Path) -> None:
+    with contextlib.suppress(OSError):
+        delete(path)
