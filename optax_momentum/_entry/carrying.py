@@ -72,7 +72,7 @@ class Earlier:
         ]
         if (version := record.notes["identity"]["jax"]) != jax.__version__:
             changed = [f"JAX version ({version}, not {jax.__version__}), which om.load can read"]
-        self._refuse(changed)
+        refuse(self._folder, changed)
 
     def check(self, tracer: Tracer, cells: Cells, seeds: Sequence[int]) -> None:
         """Traces its cells as they were traced then, and compares all that they are made of."""
@@ -106,7 +106,7 @@ class Earlier:
             changed = [
                 "length, which its functions take as steps, so that no run can be carried on"
             ]
-        self._refuse(list(dict.fromkeys(changed)))
+        refuse(self._folder, list(dict.fromkeys(changed)))
         for entry, variant in zip(entries, variants, strict=True):
             batches = variant.scoring.batches
             for seed, marks in stored["supplies"][entry["supply"]].get("marks", {}).items():
@@ -178,14 +178,16 @@ class Earlier:
                 states += [held if rows.all() else held.take(rows)] * bool(rows.any())
         return states
 
-    def _refuse(self, changed: list[str]) -> None:
-        if changed:
-            what = f"The checkpoint in {self._folder}" if self._folder else "start"
-            fix = "pass another folder" if self._folder else "leave start out"
-            raise ValueError(
-                f"{what} is from a sweep with a different {', '.join(changed)}. It is untouched. "
-                f"Make the call that wrote it, with any more cells, seeds or steps, or {fix}."
-            )
+
+def refuse(folder: Any, changed: list[str]) -> None:
+    """Raises an error if anything has changed since a checkpoint was written, or else `start`."""
+    if changed:
+        what = f"The checkpoint in {folder}" if folder else "start"
+        fix = "pass another folder" if folder else "leave start out"
+        raise ValueError(
+            f"{what} is from a sweep with a different {', '.join(changed)}. It is untouched. "
+            f"Make the call that wrote it, with any more cells, seeds or steps, or {fix}."
+        )
 
 
 def _match(old: Cells, new: Cells) -> np.ndarray:

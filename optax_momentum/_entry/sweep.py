@@ -31,6 +31,7 @@ from optax_momentum._entry.arguments import (
 from optax_momentum._entry.carrying import ROUNDING, Earlier, to_arrays
 from optax_momentum._entry.collect import Collector, check_names
 from optax_momentum._entry.points import choose_points
+from optax_momentum._entry.upgrading import upgraded
 from optax_momentum._entry.watch import Watch
 from optax_momentum._results.result import Result
 from optax_momentum._search.halving import run_sheet
@@ -130,7 +131,9 @@ def sweep(
                 stack.enter_context(folder)
         stored = folder and folder.read()
         record = stored or (start and start._record)
-        earlier = record and Earlier(record, stored and checkpoint, cells, listed, options)
+        source = stored and checkpoint
+        record = record and upgraded(record, source, recipe, cells, listed, options, pruning)
+        earlier = record and Earlier(record, source, cells, listed, options)
 
         catalogue = Catalogue(recipe, listed)
         placed = catalogue.place(cells)
@@ -186,7 +189,7 @@ def sweep(
                     folder.write(result._record)
 
         result: Result = watch.run(population, work, so_far, save if folder else None)
-        if folder and not stored and not population.table.spent:  # It is all from `start`.
+        if folder and record is not stored and not population.table.spent:  # It lacks all this.
             save(result)
         return result
 

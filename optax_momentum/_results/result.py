@@ -22,6 +22,7 @@ from optax_momentum._results.model import Model, fits, read_like
 from optax_momentum._results.run import Run, Unsaved, by_kind
 from optax_momentum._search.sheet import as_steps
 from optax_momentum._store import files
+from optax_momentum._store.format1.snapshots import with_params
 from optax_momentum._store.record import Record
 
 if TYPE_CHECKING:
@@ -185,4 +186,7 @@ def load(path: str | os.PathLike[str], like: PyTree = None) -> Result:
         0.0
     """
     record = files.read(path)
-    return Result(record, like=None if like is None else read_like(record.stacks, like))
+    if like is None:
+        return Result(record)
+    record = with_params(record, like)
+    return Result(record, like=read_like(record.stacks, like))

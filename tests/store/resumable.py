@@ -1,6 +1,8 @@
-"""A sweep that tests interrupt. As a script, it runs it with a checkpoint after every segment."""
+"""A sweep that tests interrupt. As a script, it runs with a checkpoint and reports its progress."""
 
+import signal
 import sys
+import time
 
 import jax
 import jax.numpy as jnp
@@ -9,6 +11,8 @@ import numpy as np
 import optax_momentum as om
 
 X = np.linspace(-1, 1, 40, dtype=np.float32).reshape(20, 2)
+GRID = {"learning_rate": [0.001, 0.01, 0.1, 1e5], "momentum": [0, 0.5, 0.9]}
+PLAN = om.Plan(tile=2, seeds=1)
 
 
 def loss(w, batch, state):
@@ -18,18 +22,38 @@ def loss(w, batch, state):
 
 def sweep(problem=(), **options):
     given = {"loss": loss, "params": (np.ones(2), jax.random.key(0)), "data": X, "batch_size": 4}
-    arguments = {
-        "grid": {"learning_rate": [0.001, 0.01, 0.1, 1e5], "momentum": [0, 0.5, 0.9]},
-        "steps": 48,
-        "seeds": 2,
-        "history": 4,
-        "eval_history": True,
-        "prune": True,
-        "checkpoint_every": 0.001,
-        "plan": om.Plan(tile=2, wave=8),
-    }
+    arguments = {"grid": GRID, "steps": 100, "seeds": 2, "history": 4, "plan": PLAN}
     return om.sweep(om.Problem(**given | dict(problem), stateful=True), **arguments | options)
 
 
+def contents(folder):
+    return {path: path.is_file() and path.read_bytes() for path in folder.rglob("*")}
+
+
+def ctrl_c(after):
+    """A callback that raises Ctrl-C's error once so many steps have been spent."""
+
+    def callback(result):
+        if result.steps_spent >= after:
+            raise KeyboardInterrupt
+
+    return callback
+
+
+def long_sweep(**options):
+    return sweep(steps=6000, **options)
+
+
+def report(result):
+    print(result.steps_spent, flush=True)
+    if result.steps_spent > 80_000:  # The test's signal must come before the end.
+        time.sleep(60)
+
+
 if __name__ == "__main__":
-    sweep(checkpoint=sys.argv[1], steps=400)
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # A shell may have it ignored.
+    try:
+        long_sweep(checkpoint=sys.argv[1], checkpoint_every=float(sys.argv[2]), callback=report)
+    except om.Interrupted as stop:
+        stop.result.save(sys.argv[3])
+        raise

@@ -1,16 +1,21 @@
 import json
 import pathlib
+import random
+import re
+import subprocess
+import sys
 
 import h5py
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 import xarray
-from problems import bowl, numpy_run, regression
+import xxhash
+from problems import bowl, regression
+from store import models
 
 import optax_momentum as om
-
-DATA = pathlib.Path(__file__).parents[1] / "data"
 
 
 def optimizer(learning_rate, γ=0.9, nesterov=False, **_):
@@ -20,6 +25,11 @@ def optimizer(learning_rate, γ=0.9, nesterov=False, **_):
 def pixels(figure):
     figure.canvas.draw()
     return np.asarray(figure.canvas.buffer_rgba())
+
+
+def saved_and_loaded(result, folder):
+    result.save(folder / "résultat.nc")
+    return om.load(str(folder / "résultat.nc"))
 
 
 @pytest.fixture(scope="module")
@@ -32,109 +42,130 @@ def result():
         "a b/c": [3],
     }
     problem = regression(batch_size=4, evaluate=lambda w, _: {"val/w": w[0]})
-    return om.sweep(
-        problem,
-        grid,
-        steps=24,
-        seeds=2,
-        optimizer=optimizer,
-        history=6,
-        eval_history=True,
-        prune=True,
-    )
+    options = {"seeds": 2, "history": 6, "eval_history": True, "prune": True}
+    return om.sweep(problem, grid, steps=24, optimizer=optimizer, **options)
 
 
 @pytest.mark.parametrize("as_list", [False, True])
 def test_round_trip(result, tmp_path, as_list):
     result = om.concat([result]) if as_list else result
-    result.save(tmp_path / "résultat.nc")
-    loaded = om.load(str(tmp_path / "résultat.nc"))
+    loaded = saved_and_loaded(result, tmp_path)
     xarray.testing.assert_identical(loaded.dataset, result.dataset)
-    assert {k: v.dtype for k, v in loaded.dataset.variables.items()} == {
-        k: v.dtype for k, v in result.dataset.variables.items()
-    }
-    assert (str(loaded), loaded.plan) == (str(result), result.plan)
-    assert (loaded.best.hyperparams, loaded.best.scores) == (
-        result.best.hyperparams,
-        result.best.scores,
-    )
+    for name, variable in result.dataset.variables.items():
+        assert loaded.dataset[name].dtype == variable.dtype
+    assert (str(loaded), loaded.plan, repr(loaded.best)) == (str(result), result.plan, repr(result.best))
     assert (pixels(loaded.plot()) == pixels(result.plot())).all()
-    assert (pixels(loaded.plot_history()) == pixels(result.plot_history())).all()
-    with pytest.raises(AttributeError, match="a result file keeps none"):
-        _ = loaded.best.params
+    for part in ("params", "opt_state"):
+        np.testing.assert_equal(*(jax.device_get(jax.tree.leaves(getattr(x.best, part))) for x in (loaded, result)))
+
+
+def test_curves_over_epochs(tmp_path):
+    result = om.sweep(regression(batch_size=4), {"learning_rate": 0.01}, epochs=1.5)
+    loaded = saved_and_loaded(result, tmp_path)
+    assert loaded.dataset["history"].dims[-1] == "epoch"
+    xarray.testing.assert_identical(loaded.dataset, result.dataset)
+
+
+@pytest.mark.usefixtures("standard_promotion")
+def test_weights_loaded_in_a_new_process_give_the_stored_score(tmp_path):
+    expected = {}
+    for name, (loss, start, _) in models.problems().items():
+        result = om.sweep(om.Problem(loss, start), {"learning_rate": [0.01, 0.03]}, steps=5)
+        result.save(tmp_path / f"{name}.nc")
+        assert result.best.loss < result.best.history[0]
+        expected[name] = [pytest.approx(result.best.loss, 1e-5), models.dtypes(result.best.params)]
+    printed = subprocess.check_output([sys.executable, models.__file__, tmp_path], timeout=120)
+    assert json.loads(printed) == expected
+
+
+def test_a_loaded_winner_can_be_trained_on(tmp_path):
+    grid = {"learning_rate": 0.01, "momentum": 0.9}
+    best = saved_and_loaded(om.sweep(bowl(), grid, steps=10), tmp_path).best
+    longer = om.train(bowl(), best.optimizer, steps=5, start=best)
+    assert longer.params == pytest.approx(om.train(bowl(), best.optimizer, steps=15).params)
+
+
+def test_any_name_can_be_saved(tmp_path):
+    axes = [".", "string8", "_NCProperties", "%2E"]
+    scores = ["..", "string1", "phony_dim_0", "_nc4_non_coord_x", "a\0b", "coordinates", " "]
+    problem = om.Problem(lambda p: p**2, 1.0, evaluate=lambda p: dict.fromkeys(scores, p))
+    grid = {"learning_rate": 0.1, **{name: ["", "b"] for name in axes}}
+    result = om.sweep(problem, grid, steps=1, optimizer=optimizer)
+    for one in (result, om.concat([result])):
+        xarray.testing.assert_identical(saved_and_loaded(one, tmp_path).dataset, one.dataset)
 
 
 @pytest.mark.parametrize(
     ("axis", "stored"),
     [
-        ([None, 1.5], [None, 1.5]),
-        (["a", None], ["a", None]),
-        ([abs, (1, 2)], ["abs", "(1, 2)"]),
+        ([None, 1.5, "a", 2j, np.inf], None),
+        ([[5, 8], (5, 8), [], {"tuple": (1,), 2: [None]}], None),
+        ([np.int8([[1, 2]]), np.ones(2, jnp.bfloat16), np.zeros((0, 3))], None),
+        ([abs, np.dtype("f4"), [len]], ["abs", "dtype('float32')", "[<built-in function len>]"]),
         ([lambda: 0, lambda: 1], ["<lambda>#0", "<lambda>#1"]),
-        ([np.dtype("f4"), 1], ["dtype('float32')", 1]),
     ],
 )
 def test_axes_that_netcdf_has_no_type_for(tmp_path, axis, stored):
     result = om.sweep(bowl(), {"learning_rate": 0.1, "odd": axis}, steps=1, optimizer=optimizer)
-    assert result.dataset["odd"].values.tolist() == axis
-    assert om.concat([result]).dataset["odd"].values.tolist() == axis
-    result.save(tmp_path / "a.nc")
-    assert om.load(tmp_path / "a.nc").dataset["odd"].values.tolist() == stored
+    for one in (om.concat([result]), result):
+        loaded = saved_and_loaded(one, tmp_path)
+        assert repr(loaded.dataset["odd"].values.tolist()) == repr(stored or axis)
+        assert loaded.run(**loaded.best.cell).loss == result.best.loss
 
 
-def test_xarray_opens_it_and_finds_the_record(result, tmp_path):
+def test_xarray_opens_it_and_the_docs_list_its_attributes(result, tmp_path):
     result.save(tmp_path / "a.nc")
     with xarray.open_dataset(tmp_path / "a.nc") as plain:
         np.testing.assert_array_equal(plain["loss"], result.dataset["loss"])
-        assert "diverged" in plain["status"]
-        assert plain.attrs["optax_momentum_format"] == 1
+        np.testing.assert_array_equal(plain["status"], result.dataset["status"])
+        assert plain.attrs["optax_momentum_format"] == 2
         assert json.loads(plain.attrs["versions"])["jax"] == jax.__version__
-        assert json.loads(plain.attrs["plan"])["tile"] == result.plan.tile
-        assert jax.devices()[0].device_kind in plain.attrs["device"]
+        page = (pathlib.Path(__file__).parents[2] / "docs/files.md").read_text(encoding="utf-8")
+        assert not set(plain.attrs) - set(re.findall(r"`(\w+)`", page))
 
 
-def test_a_failed_write_leaves_the_old_file(result, tmp_path, monkeypatch):
-    path = tmp_path / "a.nc"
-    path.write_text("old")
-
-    def fills_up(self, content):
-        self.write_text("half")
-        raise OSError("No space left on device")
-
-    monkeypatch.setattr(pathlib.Path, "write_bytes", fills_up)
-    with pytest.raises(OSError, match="No space"):
-        result.save(path)
-    assert (list(tmp_path.iterdir()), path.read_text()) == ([path], "old")
-    with pytest.raises(FileNotFoundError, match="folder"):
-        result.save(tmp_path / "missing" / "a.nc")
+def test_attributes_that_it_does_not_know_pass_through(result, tmp_path):
+    annotated = saved_and_loaded(result, tmp_path)
+    annotated.dataset.attrs |= {"commit": "abc", "trial": 7}
+    assert saved_and_loaded(annotated, tmp_path).dataset.attrs == annotated.dataset.attrs
 
 
-def test_bad_files(result, tmp_path):
-    path = tmp_path / "a.nc"
-    result.save(path)
-    whole = path.read_bytes()
-    for content in (whole[:-1], whole[: len(whole) // 2], b"", b"a,b\n1,2\n"):
+def test_any_flipped_bit_or_truncation_is_an_error(result, tmp_path):
+    result.save(path := tmp_path / "a.nc")
+    whole, rng = path.read_bytes(), random.Random(0)
+    ends = [0, 9, len(whole) - 77, len(whole) - 50, len(whole) - 2, len(whole) - 1]
+    places = ends + rng.sample(range(len(whole)), 500)
+    flipped = [whole[:i] + bytes([whole[i] ^ 1 << i % 8]) + whole[i + 1 :] for i in places]
+    for content in flipped + [whole[:length] for length in places[:30]]:
         path.write_bytes(content)
-        with pytest.raises(ValueError, match="truncated, damaged or of another kind"):
+        with pytest.raises(ValueError, match="damaged"):
             om.load(path)
-    path.write_bytes(whole)
+
+
+def test_a_newer_file(result, tmp_path):
+    result.save(path := tmp_path / "a.nc")
     with h5py.File(path, "a") as file:
-        file.attrs["optax_momentum_format"] = 2
-    with pytest.raises(ValueError, match=r"format 2.*Upgrade"):
+        file.attrs["optax_momentum_format"] = 3
+    with pytest.raises(ValueError, match=r"format 3.*Upgrade"):
+        om.load(path)
+    content = path.read_bytes()
+    index = json.dumps({"dataset": {"offset": 0, "bytes": len(content)}})
+    content += f"{index}\noptax_momentum index {len(content):016x} xxh3 ".encode()
+    path.write_bytes(content + f"{xxhash.xxh3_128_hexdigest(content)}\n".encode())
+    with pytest.raises(ValueError, match=r"format 3.*Upgrade"):
+        om.load(path)
+
+
+def test_foreign_files_and_missing_places(result, tmp_path):
+    (path := tmp_path / "a.nc").write_text("a,b\n1,2\n")
+    with pytest.raises(ValueError, match="of another kind"):
         om.load(path)
     xarray.Dataset({"loss": 1}).to_netcdf(path, engine="h5netcdf")
-    with pytest.raises(ValueError, match=r"not one that result.save wrote"):
+    with pytest.raises(ValueError, match=r"netCDF file, but not one that result.save wrote"):
         om.load(path)
-
-
-def test_a_version_1_file():
-    """It holds the bowl, for 30 steps on two seeds."""
-    loaded = om.load(DATA / "result_v1.nc")
-    assert loaded.best.hyperparams == {"learning_rate": 0.1, "momentum": 0.5, "nesterov": False}
-    path = numpy_run(lambda p, _: p, 1, steps=30, **loaded.best.hyperparams)
-    assert loaded.best.loss == pytest.approx(path[-1] ** 2 / 2, rel=1e-3)
-    np.testing.assert_allclose(
-        loaded.best.history, path[loaded.best.history_steps] ** 2 / 2, rtol=1e-3
-    )
-    assert "8 of 16 runs diverged" in str(loaded)
-    assert loaded.plot().axes
+    with pytest.raises(FileNotFoundError, match="b.nc"):
+        om.load(tmp_path / "b.nc")
+    with pytest.raises(FileNotFoundError, match="folder"):
+        result.save(tmp_path / "missing" / "a.nc")
+    with pytest.raises(IsADirectoryError, match="Name a file"):
+        result.save(tmp_path)

@@ -42,6 +42,8 @@ class Match:
         self.snapshot, self.problem, self.cells, self.seeds = snapshot, problem, cells, seeds
         self.unverified: list[str] = []
         self._objective = Objective(problem, seeds[-1], self._first_batch(seeds[-1]))
+        slots = self._objective.params.slots
+        self._coarse = any(s.detail.itemsize < 4 for s in slots if s.role == "trained")
         self._scores = self._objective.scores(next(self._scored(seeds[-1])))
         self._optimizers = [
             Optimizer(factory, static, traced, self._objective)
@@ -65,8 +67,9 @@ class Match:
                     return ["data"]
         return self._hidden_differences()
 
-    def stacks(self, trained: str) -> Iterator[Stack]:
-        """The stored runs, with the master copies of their parameters under the part `trained`."""
+    def stacks(self) -> Iterator[Stack]:
+        """The stored runs, with their leaves by path."""
+        trained = "masters" if self._coarse else "params"
         objective, points = self._objective, self.snapshot.points
         for rows in self.snapshot.rows():
             point, optimizer = self._point(rows), self._optimizers[rows.group]
@@ -78,9 +81,8 @@ class Match:
                 "opt_state": optimizer.layout.by_path([], opt_state),
             }
             leaves = {(name, *p): x for name, part in parts.items() for p, x in part.items()}
-            if (slot := int(np.searchsorted(points, rows.step))) < len(points):
-                window = int(np.diff(points, prepend=-1)[slot])  # It held the sum over this.
-                leaves["sums", "history"] = rows.leaves[max(rows.leaves) - 1] * window
+            if len(points):
+                leaves["sums", "history"] = rows.leaves[max(rows.leaves) - 1]
             yield as_stack(rows, leaves, {})
 
     def _parts(self) -> dict[str, Iterator[Any] | list[Any]]:
@@ -125,8 +127,7 @@ class Match:
         if not self.unverified:
             return []
         snapshot, names = self.snapshot, self.score_names
-        coarse = any(s.detail.itemsize < 4 for s in self._objective.params.slots if s.role == "trained")
-        close = functools.partial(np.allclose, rtol=1e-2 if coarse else 1e-4, atol=1e-9)
+        close = functools.partial(np.allclose, rtol=1e-2 if self._coarse else 1e-4, atol=1e-9)
         variables, verdicts = snapshot.variables(names, "loss"), []
         if len(snapshot.points) > 1 and np.isfinite(first := variables["history"][..., 0]).any():
             cell, index = np.argwhere(np.isfinite(first))[0]

@@ -1,0 +1,139 @@
+"""Real signals and failing writes, each followed by a resume."""
+
+import contextlib
+import errno
+import os
+import resource
+import signal
+import subprocess
+import sys
+import threading
+import time
+
+import pytest
+from problems import assert_same_bits
+from store import resumable
+from store.resumable import long_sweep, sweep
+
+import optax_momentum as om
+
+
+@pytest.fixture(scope="module")
+def unbroken():
+    return long_sweep()
+
+
+@contextlib.contextmanager
+def under_way(folder, every):
+    """Another process, in the middle of its runs."""
+    command = [sys.executable, resumable.__file__, folder / "sweep", str(every), folder / "a.nc"]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as child:
+        try:
+            assert any(int(line) > 5000 for line in child.stdout), child.stderr.read().decode()
+            yield child
+        finally:
+            child.kill()
+
+
+def assert_resumes(folder, unbroken):
+    done = om.load(folder).steps_spent
+    resumed = long_sweep(checkpoint=folder)
+    assert_same_bits(resumed, unbroken)
+    assert 5000 < done == unbroken.steps_spent - resumed.steps_spent < unbroken.steps_spent
+    assert os.listdir(folder) == ["optax_momentum.nc"]
+
+
+def test_sigint(tmp_path, unbroken):
+    with under_way(tmp_path, every=3600) as child:
+        child.send_signal(signal.SIGINT)
+        assert b"sys.last_value.result" in child.communicate(timeout=30)[1]
+    assert_same_bits(long_sweep(start=om.load(tmp_path / "a.nc")), unbroken)
+    assert_resumes(tmp_path / "sweep", unbroken)
+
+
+def test_sigterm(tmp_path, unbroken):
+    with under_way(tmp_path, every=3600) as child:
+        child.terminate()
+        child.communicate(timeout=30)
+    assert child.returncode == 128 + signal.SIGTERM
+    assert_resumes(tmp_path / "sweep", unbroken)
+
+
+def test_a_second_process_may_look_but_is_refused_until_the_first_is_killed(tmp_path, unbroken):
+    with under_way(tmp_path, every=0) as child:
+        for _ in range(5):
+            assert "pending" in om.load(tmp_path / "sweep").dataset["status"]
+        with pytest.raises(RuntimeError, match="in use by another sweep"):
+            long_sweep(checkpoint=tmp_path / "sweep")
+    assert child.returncode == -signal.SIGKILL
+    (tmp_path / "sweep" / ".optax_momentum.nc.0123abcd.tmp").write_text("half a snapshot")
+    assert_resumes(tmp_path / "sweep", unbroken)
+
+
+@pytest.mark.parametrize("chunk", [0, 32])
+def test_ctrl_c_is_heard_within_two_seconds(chunk):
+    sent = []
+
+    def press():
+        sent.append(time.monotonic())
+        os.kill(os.getpid(), signal.SIGINT)
+
+    timer = threading.Timer(1.2, press)  # By then, segments have grown to their full length.
+    handler = signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        with pytest.raises(om.Interrupted) as stop:
+            sweep(
+                grid={"learning_rate": 0.01},
+                steps=2 * 10**9,
+                seeds=None,
+                plan=om.Plan(chunk=chunk),
+                callback=lambda _: None if timer.ident else timer.start(),
+            )
+    finally:
+        timer.cancel()
+        signal.signal(signal.SIGINT, handler)
+    assert time.monotonic() - sent[0] < 2
+    run = stop.value.result.run(learning_rate=0.01)
+    assert (run.status, run.step) == ("pending", stop.value.result.steps_spent)
+
+
+@contextlib.contextmanager
+def disk():
+    """Yields a function after which no file can grow beyond a kilobyte."""
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    try:
+        yield lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (1024, limits[1]))
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+
+
+def test_a_write_that_fails_leaves_the_last_snapshot_and_the_work_in_memory(tmp_path, unbroken):
+    with pytest.raises(OSError, match="Could not write a checkpoint") as failure, disk() as fill:
+        long_sweep(
+            checkpoint=tmp_path,
+            checkpoint_every=0,
+            callback=lambda result: result.steps_spent > 5000 and fill(),
+        )
+    in_memory = failure.value.result
+    assert failure.value.errno == errno.EFBIG
+    assert in_memory.steps_spent > om.load(tmp_path).steps_spent
+    resumed = long_sweep(start=in_memory, checkpoint=tmp_path)
+    assert resumed.steps_spent == unbroken.steps_spent - in_memory.steps_spent
+    assert_same_bits(resumed, unbroken)
+    assert_same_bits(om.load(tmp_path), unbroken)
+
+
+def test_a_last_write_that_fails_still_gives_the_whole_result(tmp_path):
+    with pytest.raises(OSError, match="Could not write a checkpoint") as failure, disk() as fill:
+        sweep(checkpoint=tmp_path, callback=lambda _: fill())
+    assert_same_bits(failure.value.result, sweep())
+    assert not os.listdir(tmp_path)
+
+
+def test_a_save_that_fails_leaves_the_old_file(tmp_path, unbroken):
+    (path := tmp_path / "a.nc").write_text("old")
+    with disk() as fill:
+        fill()
+        with pytest.raises(OSError, match="too large"):
+            unbroken.save(path)
+    assert (list(tmp_path.iterdir()), path.read_text()) == ([path], "old")
