@@ -130,10 +130,14 @@ def sweep(
             if folder and where.leader:
                 stack.enter_context(folder)
         stored = folder and folder.read()
-        record = stored or (start and start._record)
-        source = stored and checkpoint
-        record = record and upgraded(record, source, recipe, cells, listed, options, pruning)
-        earlier = record and Earlier(record, source, cells, listed, options)
+        call = (cells, listed, options)
+        earliers = [
+            Earlier(upgraded(record, source, recipe, *call, pruning), source, *call)
+            for record, source in ((stored, checkpoint), (start and start._record, None))
+            if record
+        ]
+        # After a write has failed, the result on the error is further along than the folder.
+        earlier = max(earliers, key=lambda one: one.trials["steps_run"].sum(), default=None)
 
         catalogue = Catalogue(recipe, listed)
         placed = catalogue.place(cells)
@@ -154,8 +158,8 @@ def sweep(
             _check_processes_agree(
                 where, identity.with_marks(digests, variants), cells, options, stored, checkpoint
             )
-        if earlier:
-            earlier.check(catalogue.tracer, cells, listed)
+        for one in earliers:
+            one.check(catalogue.tracer, cells, listed)
 
         population = stack.enter_context(
             Population(where, plan, memory, metric, len(timeline.points))
@@ -189,8 +193,8 @@ def sweep(
                     folder.write(result._record)
 
         result: Result = watch.run(population, work, so_far, save if folder else None)
-        if folder and record is not stored and not population.table.spent:  # It lacks all this.
-            save(result)
+        if folder and earlier and earlier.record is not stored and not population.table.spent:
+            save(result)  # Nothing was trained, but the folder lacks it.
         return result
 
 
