@@ -85,7 +85,7 @@ class Watch:
             total: The most steps that will be spent. By default, those that all runs have left.
         """
         self._population, self._so_far, self._save, self._total = population, so_far, save, total
-        self._called_at, self._saved_at, self._saved = 0.0, time.monotonic(), population.table.spent
+        self._called_at, self._saved_at, self._saved = 0.0, time.monotonic(), self._mark()
         population.observe = self._observe
         try:
             with (
@@ -128,9 +128,14 @@ class Watch:
             )
 
     def _write(self, result: Any) -> None:
-        if self._save and self._population.table.spent != self._saved:
+        if self._save and self._mark() != self._saved:
             self._save(result)
-            self._saved, self._saved_at = self._population.table.spent, time.monotonic()
+            self._saved, self._saved_at = self._mark(), time.monotonic()
+
+    def _mark(self) -> tuple[int, int]:
+        """Changes with any progress. Scoring a run, or pruning one, takes no step."""
+        table = self._population.table
+        return table.spent, int(np.count_nonzero(table.status == PENDING))
 
     def _observe(self) -> None:
         table, devices = self._population.table, self._population.devices
