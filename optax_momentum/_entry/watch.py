@@ -6,6 +6,7 @@ import sys
 import threading
 import time
 from collections.abc import Callable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
 import numpy as np
@@ -86,9 +87,11 @@ class Watch:
         """
         self._population, self._so_far, self._save, self._total = population, so_far, save, total
         self._called_at, self._saved_at, self._saved = 0.0, time.monotonic(), self._mark()
+        self._writing: Future[None] | None = None
         population.observe = self._observe
         try:
             with (
+                self._writer() as self._in_background,
                 self._bar() as self._shown,
                 _terminating(bool(save)),
                 contextlib.suppress(_EndedEarly),
@@ -127,10 +130,32 @@ class Watch:
                 "The work so far is this error's .result. Pass it as start= to carry on."
             )
 
-    def _write(self, result: Any) -> None:
-        if self._save and self._mark() != self._saved:
+    def _write(self, result: Any, mark: tuple[int, int] | None = None) -> None:
+        if self._save and (mark := mark or self._mark()) != self._saved:
             self._save(result)
-            self._saved, self._saved_at = self._mark(), time.monotonic()
+            self._saved = mark
+
+    @contextlib.contextmanager
+    def _writer(self) -> Iterator[Callable[..., "Future[None]"]]:
+        """A thread, so that training does not wait for the disk. Its last write is seen out."""
+        pool = ThreadPoolExecutor(1, "optax_momentum")
+        try:
+            yield pool.submit
+        finally:
+            with uninterrupted():
+                pool.shutdown()
+
+    def _write_if_due(self) -> None:
+        devices = self._population.devices
+        due = devices.agree(time.monotonic() - self._saved_at >= self._every)
+        if self._writing and (due or self._writing.done()):
+            self._writing.result()  # It raises the error of a write that has failed.
+        if due:
+            if devices.distributed:  # The processes write together, so in step with training.
+                self._write(self._so_far(True))
+            else:
+                self._writing = self._in_background(self._write, self._so_far(True), self._mark())
+            self._saved_at = time.monotonic()
 
     def _mark(self) -> tuple[int, int]:
         """Changes with any progress. Scoring a run, or pruning one, takes no step."""
@@ -141,8 +166,8 @@ class Watch:
         table, devices = self._population.table, self._population.devices
         if not self._shown.disable:
             self._shown.update(self._done() - self._shown.n)
-        if self._save and devices.agree(time.monotonic() - self._saved_at >= self._every):
-            self._write(self._so_far(True))
+        if self._save:
+            self._write_if_due()
         if self._callback:
             pause = _SECONDS_PER_BYTE * (count_bytes(table.curves) + 100 * len(table))
             if devices.agree(time.monotonic() - self._called_at >= (pause if pause > 0.01 else 0)):
