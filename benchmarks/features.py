@@ -29,7 +29,7 @@ def with_divergence(share: float) -> float:
 
 
 def with_checkpoints(watched: bool) -> float:
-    importlib.import_module("orbax.checkpoint")
+    importlib.import_module("etils.epath")
     spent: list[int] = []
     with tempfile.TemporaryDirectory() as folder:
         options = {

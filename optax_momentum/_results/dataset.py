@@ -19,7 +19,7 @@ ROUNDING = 1e-6  # Two programs that compute one float32 score can differ by thi
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Facts:
-    """What a dataset's attributes hold. `docs/results.md` says what each means."""
+    """What a dataset's attributes hold. `docs/files.md` says what each means."""
 
     axes: list[str]
     scores: list[str]

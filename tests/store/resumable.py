@@ -1,4 +1,4 @@
-"""A sweep that tests interrupt. As a script, it runs with a checkpoint and reports its progress."""
+"""A sweep that tests interrupt. As a script, it runs once more after Ctrl-C."""
 
 import signal
 import sys
@@ -52,8 +52,10 @@ def report(result):
 
 if __name__ == "__main__":
     signal.signal(signal.SIGINT, signal.default_int_handler)  # A shell may have it ignored.
+    options = {"checkpoint_every": float(sys.argv[2]), "callback": report}
     try:
-        long_sweep(checkpoint=sys.argv[1], checkpoint_every=float(sys.argv[2]), callback=report)
+        long_sweep(checkpoint=f"{sys.argv[1]}/first", **options)
     except om.Interrupted as stop:
-        stop.result.save(sys.argv[3])
-        raise
+        stop.result.save(f"{sys.argv[1]}/a.nc")
+        print(stop, flush=True)
+    long_sweep(checkpoint=f"{sys.argv[1]}/second", **options)

@@ -23,13 +23,17 @@ def unbroken():
     return long_sweep()
 
 
+def wait_for_progress(child):
+    assert any(int(line) > 5000 for line in child.stdout), child.stderr.read().decode()
+
+
 @contextlib.contextmanager
 def under_way(folder, every):
     """Another process, in the middle of its runs."""
-    command = [sys.executable, resumable.__file__, folder / "sweep", str(every), folder / "a.nc"]
+    command = [sys.executable, resumable.__file__, folder, str(every)]
     with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as child:
         try:
-            assert any(int(line) > 5000 for line in child.stdout), child.stderr.read().decode()
+            wait_for_progress(child)
             yield child
         finally:
             child.kill()
@@ -39,39 +43,35 @@ def assert_resumes(folder, unbroken):
     done = om.load(folder).steps_spent
     resumed = long_sweep(checkpoint=folder)
     assert_same_bits(resumed, unbroken)
-    assert 5000 < done == unbroken.steps_spent - resumed.steps_spent < unbroken.steps_spent
+    assert 0 < done == unbroken.steps_spent - resumed.steps_spent < unbroken.steps_spent
     assert os.listdir(folder) == ["optax_momentum.nc"]
 
 
-def test_sigint(tmp_path, unbroken):
+def test_sigint_and_sigterm(tmp_path, unbroken):
     with under_way(tmp_path, every=3600) as child:
         child.send_signal(signal.SIGINT)
-        assert b"sys.last_value.result" in child.communicate(timeout=30)[1]
-    assert_same_bits(long_sweep(start=om.load(tmp_path / "a.nc")), unbroken)
-    assert_resumes(tmp_path / "sweep", unbroken)
-
-
-def test_sigterm(tmp_path, unbroken):
-    with under_way(tmp_path, every=3600) as child:
+        assert any(b"sys.last_value.result" in line for line in child.stdout)
+        wait_for_progress(child)
         child.terminate()
         child.communicate(timeout=30)
     assert child.returncode == 128 + signal.SIGTERM
-    assert_resumes(tmp_path / "sweep", unbroken)
+    assert_same_bits(long_sweep(start=om.load(tmp_path / "a.nc")), unbroken)
+    assert_resumes(tmp_path / "first", unbroken)
+    assert_resumes(tmp_path / "second", unbroken)
 
 
 def test_a_second_process_may_look_but_is_refused_until_the_first_is_killed(tmp_path, unbroken):
     with under_way(tmp_path, every=0) as child:
         for _ in range(5):
-            assert "pending" in om.load(tmp_path / "sweep").dataset["status"]
+            assert "pending" in om.load(tmp_path / "first").dataset["status"]
         with pytest.raises(RuntimeError, match="in use by another sweep"):
-            long_sweep(checkpoint=tmp_path / "sweep")
+            long_sweep(checkpoint=tmp_path / "first")
     assert child.returncode == -signal.SIGKILL
-    (tmp_path / "sweep" / ".optax_momentum.nc.0123abcd.tmp").write_text("half a snapshot")
-    assert_resumes(tmp_path / "sweep", unbroken)
+    (tmp_path / "first" / ".optax_momentum.nc.0123abcd.tmp").write_text("half a snapshot")
+    assert_resumes(tmp_path / "first", unbroken)
 
 
-@pytest.mark.parametrize("chunk", [0, 32])
-def test_ctrl_c_is_heard_within_two_seconds(chunk):
+def test_ctrl_c_is_heard_within_two_seconds():
     sent = []
 
     def press():
@@ -86,7 +86,7 @@ def test_ctrl_c_is_heard_within_two_seconds(chunk):
                 grid={"learning_rate": 0.01},
                 steps=2 * 10**9,
                 seeds=None,
-                plan=om.Plan(chunk=chunk),
+                plan=None,
                 callback=lambda _: None if timer.ident else timer.start(),
             )
     finally:

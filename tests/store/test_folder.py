@@ -44,6 +44,29 @@ def test_it_resumes_in_mid_run_with_the_stored_plan(tmp_path):
     assert resumed.steps_spent + stop.value.result.steps_spent == resumed.dataset["steps_run"].sum()
 
 
+def test_runs_that_only_lacked_their_scores_are_written_too(tmp_path):
+    def problem(fragile):
+        trained = []
+
+        def eval_data(seed):
+            yield X
+            if fragile and trained:
+                raise RuntimeError("The loader broke.")
+
+        def data(seed):
+            yield X
+            trained.append(True)
+            yield from itertools.repeat(X)
+
+        return om.Problem(lambda w, x: ((x - w) ** 2).mean(), 1.0, data=data, eval_data=eval_data)
+
+    with pytest.raises(RuntimeError, match="The loader broke") as failure:
+        small(problem(fragile=True), checkpoint=tmp_path)
+    assert failure.value.result.dataset["steps_run"].values.tolist() == [3, 3]
+    assert small(problem(fragile=False), checkpoint=tmp_path).steps_spent == 0
+    assert (om.load(tmp_path).dataset["status"] == "complete").all()
+
+
 def test_the_same_grid_with_its_keys_in_another_order_resumes(finished):
     again = sweep(checkpoint=finished, grid=dict(reversed(GRID.items())))
     assert again.steps_spent == 0
