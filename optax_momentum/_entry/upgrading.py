@@ -75,7 +75,9 @@ def upgraded(
     digests = identity.with_marks(identity.identify(catalogue.tracer, variants, seeds), variants)
     # A run that was scored at a rung which is done must not be judged there again.
     rungs = pruning.rungs(snapshot.steps) if pruning else []
-    scored = np.where(np.isin(snapshot.scored_at, rungs[: snapshot.facts["rung"]]), 0, snapshot.scored_at)
+    scored = np.where(
+        np.isin(snapshot.scored_at, rungs[: snapshot.facts["rung"]]), 0, snapshot.scored_at
+    )
     return Record(
         build_dataset(cells, seeds, snapshot.points, variables, facts),
         stacks,

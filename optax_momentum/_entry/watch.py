@@ -131,9 +131,9 @@ class Watch:
             )
 
     def _write(self, result: Any, mark: tuple[int, int] | None = None) -> None:
-        if self._save and (mark := mark or self._mark()) != self._saved:
+        if self._save and (reached := mark or self._mark()) != self._saved:
             self._save(result)
-            self._saved = mark
+            self._saved = reached
 
     @contextlib.contextmanager
     def _writer(self) -> Iterator[Callable[..., "Future[None]"]]:

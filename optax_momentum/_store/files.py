@@ -37,14 +37,14 @@ _FORMAT_1_ATTRS = (
 
 def write(record: Record, path: PathLike) -> None:
     """Replaces the file at `path` atomically."""
-    path = locate(path)
-    if path.is_dir():
-        raise IsADirectoryError(f"Cannot save to {path}, which is a folder. Name a file.")
-    if not is_remote(path) and not path.parent.is_dir():
+    place = locate(path)
+    if place.is_dir():
+        raise IsADirectoryError(f"Cannot save to {place}, which is a folder. Name a file.")
+    if not is_remote(place) and not place.parent.is_dir():
         raise FileNotFoundError(
-            f"Cannot save {path.name}: the folder {path.parent} does not exist."
+            f"Cannot save {place.name}: the folder {place.parent} does not exist."
         )
-    with replacing(path) as file:
+    with replacing(place) as file:
         writer = _Writer(file)
         index = json.dumps(writer.add_record(record), separators=(",", ":"))
         writer.add(f"{index}\noptax_momentum index {writer.offset:016x} xxh3 ".encode())
@@ -53,12 +53,12 @@ def write(record: Record, path: PathLike) -> None:
 
 def read(path: PathLike) -> Record:
     """What a result file or a checkpoint folder holds, in either format."""
-    path = locate(path)
-    if not path.is_dir():
-        return _read_file(path)
-    if (record := read_folder(path)) is None:
+    place = locate(path)
+    if not place.is_dir():
+        return _read_file(place)
+    if (record := read_folder(place)) is None:
         raise FileNotFoundError(
-            f"{path} holds no checkpoint. If a sweep has just begun in it, wait for its first one."
+            f"{place} holds no checkpoint. If a sweep has just begun in it, wait for its first one."
         )
     return record
 

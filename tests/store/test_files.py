@@ -53,10 +53,16 @@ def test_round_trip(result, tmp_path, as_list):
     xarray.testing.assert_identical(loaded.dataset, result.dataset)
     for name, variable in result.dataset.variables.items():
         assert loaded.dataset[name].dtype == variable.dtype
-    assert (str(loaded), loaded.plan, repr(loaded.best)) == (str(result), result.plan, repr(result.best))
+    assert (str(loaded), loaded.plan, repr(loaded.best)) == (
+        str(result),
+        result.plan,
+        repr(result.best),
+    )
     assert (pixels(loaded.plot()) == pixels(result.plot())).all()
     for part in ("params", "opt_state"):
-        np.testing.assert_equal(*(jax.device_get(jax.tree.leaves(getattr(x.best, part))) for x in (loaded, result)))
+        np.testing.assert_equal(
+            *(jax.device_get(jax.tree.leaves(getattr(x.best, part))) for x in (loaded, result))
+        )
 
 
 def test_curves_over_epochs(tmp_path):
@@ -163,7 +169,7 @@ def test_foreign_files_and_missing_places(result, tmp_path):
     xarray.Dataset({"loss": 1}).to_netcdf(path, engine="h5netcdf")
     with pytest.raises(ValueError, match=r"netCDF file, but not one that result.save wrote"):
         om.load(path)
-    with pytest.raises(FileNotFoundError, match="b.nc"):
+    with pytest.raises(FileNotFoundError, match=r"b\.nc"):
         om.load(tmp_path / "b.nc")
     with pytest.raises(FileNotFoundError, match="folder"):
         result.save(tmp_path / "missing" / "a.nc")

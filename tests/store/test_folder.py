@@ -45,26 +45,21 @@ def test_it_resumes_in_mid_run_with_the_stored_plan(tmp_path):
 
 
 def test_runs_that_only_lacked_their_scores_are_written_too(tmp_path):
-    def problem(fragile):
-        trained = []
+    def carry_on(fragile):
+        read = []
 
-        def eval_data(seed):
-            yield X
-            if fragile and trained:
+        def data(seed):  # Scoring opens it again.
+            if fragile and 99 in read:
                 raise RuntimeError("The loader broke.")
+            return (read.append(step) or X for step in itertools.count())
 
-        def data(seed):
-            yield X
-            trained.append(True)
-            yield from itertools.repeat(X)
+        return sweep({"data": data, "batch_size": None}, seeds=None, checkpoint=tmp_path)
 
-        return om.Problem(lambda w, x: ((x - w) ** 2).mean(), 1.0, data=data, eval_data=eval_data)
-
-    with pytest.raises(RuntimeError, match="The loader broke") as failure:
-        small(problem(fragile=True), checkpoint=tmp_path)
-    assert failure.value.result.dataset["steps_run"].values.tolist() == [3, 3]
-    assert small(problem(fragile=False), checkpoint=tmp_path).steps_spent == 0
-    assert (om.load(tmp_path).dataset["status"] == "complete").all()
+    with pytest.raises(RuntimeError, match="The loader broke"):
+        carry_on(fragile=True)
+    assert "pending" in om.load(tmp_path).dataset["status"]
+    assert carry_on(fragile=False).steps_spent == 0
+    assert "pending" not in om.load(tmp_path).dataset["status"]
 
 
 def test_the_same_grid_with_its_keys_in_another_order_resumes(finished):
@@ -145,7 +140,9 @@ def test_large_constants_inside_a_jit_count(tmp_path, around):
 def test_the_python_behind_a_callback_counts(tmp_path):
     def problem(offset):
         scalar = jax.ShapeDtypeStruct((), "f")
-        return om.Problem(lambda p: p**2 + jax.pure_callback(lambda: np.float32(offset), scalar), 0.0)
+        return om.Problem(
+            lambda p: p**2 + jax.pure_callback(lambda: np.float32(offset), scalar), 0.0
+        )
 
     assert small(problem(1), checkpoint=tmp_path).best.loss == 1
     assert small(problem(1), checkpoint=tmp_path).steps_spent == 0
@@ -205,7 +202,7 @@ def test_what_we_did_not_write_stays(tmp_path):
     before = contents(tmp_path)
     small(checkpoint=tmp_path, checkpoint_every=0)
     assert before.items() < contents(tmp_path).items()
-    with pytest.raises(NotADirectoryError, match="start=om.load"):
+    with pytest.raises(NotADirectoryError, match=r"start=om\.load"):
         small(checkpoint=tmp_path / "notes.txt")
 
 

@@ -89,7 +89,9 @@ def test_a_finished_folder_gives_its_scores_and_parameters_on_any_jax(any_old):
 
 def test_a_killed_folder_shows_how_far_it_came_on_any_jax(any_old):
     statuses = om.load(any_old / "pruned").dataset["status"]
-    assert statuses.sel(seed=1).values.tolist() == ["pruned"] * 5 + ["pending"] * 4 + ["diverged"] * 3
+    assert (
+        statuses.sel(seed=1).values.tolist() == ["pruned"] * 5 + ["pending"] * 4 + ["diverged"] * 3
+    )
     loaded = om.load(any_old / "streamed", like=make.MIXED)
     assert "only a guess" in str(loaded)
     run = loaded.run(cell=2)
@@ -106,7 +108,9 @@ def test_a_sweep_that_was_killed_resumes_in_mid_run(old, name):
     resumed, unbroken = sweep(checkpoint=old / name), sweep()
     assert_close(resumed, unbroken)
     assert resumed.steps_spent == resumed.dataset["steps_run"].sum() - done
-    for ours, theirs in zip(*(jax.tree.leaves(x.best.params) for x in (resumed, unbroken)), strict=True):
+    for ours, theirs in zip(
+        *(jax.tree.leaves(x.best.params) for x in (resumed, unbroken)), strict=True
+    ):
         np.testing.assert_allclose(np.float32(ours), np.float32(theirs), rtol=1e-4)
     assert om.load(old / name).dataset.equals(resumed.dataset)
     assert before.items() < contents(old).items()

@@ -55,9 +55,11 @@ class Match:
         return sorted(self._scores.outputs)
 
     def differences(self) -> list[str]:
-        """The parts of the call that are not those of the snapshot, by the names that users know."""
+        """The parts of the call that differ from the snapshot's, by the names that users know."""
         stored = self.snapshot.manifest["identity"]
-        if changed := [name for name, part in self._parts().items() if digest(part) != stored[name]]:
+        if changed := [
+            name for name, part in self._parts().items() if digest(part) != stored[name]
+        ]:
             return changed
         if bool(self.problem.evaluate) != bool(stored["evaluate"]):
             return ["evaluate"]
@@ -120,7 +122,9 @@ class Match:
             self.unverified.append(name)
         if "callback" in text:
             rng = np.random.default_rng(0)
-            yield traced(*jax.tree.map(lambda x: rng.random(x.shape).astype(x.dtype), traced.inputs))
+            yield traced(
+                *jax.tree.map(lambda x: rng.random(x.shape).astype(x.dtype), traced.inputs)
+            )
 
     def _hidden_differences(self) -> list[str]:
         """Where the digests missed constants, computes a stored loss and stored scores again."""
@@ -201,5 +205,3 @@ def _label(value: Any) -> Any:
     if value is None or isinstance(value, bool | int | float | str):
         return value
     return getattr(value, "__name__", None) or re.sub(r" at 0x\w+", "", repr(value))
-
-

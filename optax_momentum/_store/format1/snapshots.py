@@ -104,7 +104,11 @@ class Snapshot:
             **{name: np.where(status == "complete", x, np.nan) for name, x in scores.items()},
             "status": status,
             "steps_run": reached,
-            **({} if self.manifest["identity"]["prune"] == "None" else {"last_score": scores[metric]}),
+            **(
+                {}
+                if self.manifest["identity"]["prune"] == "None"
+                else {"last_score": scores[metric]}
+            ),
             **curves,
         }
 
@@ -264,7 +268,7 @@ def _likeliest_metric(snapshot: Snapshot, metric: str, mode: str) -> int:
     """A score by which the run that was kept wins; of those, the loss is nearest to its curve."""
     names = list(map(str, range(len(snapshot.scores))))
     variables, sign = snapshot.variables(names, "0"), 1 if mode == "min" else -1
-    kept = next(snapshot.rows()).cells if snapshot.facts["kept"] else []
+    kept = next(snapshot.rows()).cells if snapshot.facts["kept"] else np.zeros(0, int)
 
     def doubt(name: str) -> tuple[bool, float]:
         means = np.nan_to_num(sign * variables[name].mean(axis=1), nan=np.inf)
@@ -273,4 +277,5 @@ def _likeliest_metric(snapshot: Snapshot, metric: str, mode: str) -> int:
         return snapshot.manifest["identity"]["keep"] == "best" and means.argmin() not in kept, gap
 
     with np.errstate(all="ignore"):
-        return int(min(names, key=doubt))
+        # Any other metric leaves room for the loss on one side of it.
+        return int(min(names[metric > "loss" : len(names) - (metric < "loss")], key=doubt))
