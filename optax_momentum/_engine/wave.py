@@ -225,7 +225,7 @@ class Wave:
         """The calls that lead to `stop`, and the points that each passes."""
         compiled, course, start = self.compiled, self.course, self.step
         size, period = compiled.span_steps(self._rows), compiled.plan.chunk or CHECK_PERIOD
-        points = np.append(course.points, course.last + size)
+        points = np.append(course.points, [course.last + size])
         windows = np.diff(points, prepend=course.first - 1).astype(np.int32)
         while start < stop:
             slots = np.searchsorted(points, np.arange(start, start + size + 1))
