@@ -28,16 +28,18 @@ class Session(stateful.RuleBasedStateMachine):
         super().__init__()
         self.directory = tempfile.TemporaryDirectory()
         self.folder = pathlib.Path(self.directory.name)
-        self.rates, self.seeds, self.steps, self.result = 2, 1, 70, None
+        self.rates, self.seeds, self.steps, self.result = 2, 1, 130, None
 
     @stateful.initialize(on_disk=st.booleans(), keep=st.sampled_from(["best", "all"]))
     def begin(self, on_disk, keep):
         self.on_disk, self.keep = on_disk, keep
 
-    def sweep(self, breaks_at=None, **options):
+    def sweep(self, **options):
+        self.broken = False
+
         def data(seed):
             for step in itertools.count():
-                if step == breaks_at:
+                if self.broken:
                     raise BrokenLoader
                 yield X[(seed + step) % 5 :: 5]
 
@@ -56,35 +58,30 @@ class Session(stateful.RuleBasedStateMachine):
         try:
             self.result = self.sweep(**source, **options)
         except (om.Interrupted, BrokenLoader) as error:
-            # A stream that breaks while it is compared with the last call's has trained nothing.
-            self.result = getattr(error, "result", self.result)
+            self.result = error.result
 
-    @stateful.rule(after=st.integers(1, 300))
-    def press_ctrl_c(self, after):
-        self.carry_on(callback=ctrl_c(after))
-
-    @stateful.rule(after=st.integers(1, 300))
-    def end_early(self, after):
-        self.carry_on(callback=lambda result: result.steps_spent >= after)
-
-    @stateful.rule(before_the_end=st.integers(1, 30))
-    def break_the_stream(self, before_the_end):
-        self.carry_on(breaks_at=self.steps - before_the_end)
-
-    @stateful.rule(more=st.sampled_from(["rates", "seeds", "steps"]), finish=st.booleans())
-    def grow(self, more, finish):
-        if finish:
-            self.carry_on()
+    # One rule, since Hypothesis leaves out some of several in each example.
+    @stateful.rule(
+        more=st.sampled_from(["rates", "seeds", "steps", "nothing"]),
+        ending=st.sampled_from(["ctrl-c", "stream", "callback", "whole"]),
+        when=st.integers(1, 60),
+        reload=st.booleans(),
+    )
+    def call_again(self, more, ending, when, reload):
         self.rates = min(len(RATES), self.rates + (more == "rates"))
         self.seeds += more == "seeds"
         self.steps += 25 * (more == "steps")
-
-    @stateful.precondition(lambda self: self.result is not None)
-    @stateful.rule()
-    def save_and_load(self):
-        self.result.save(self.folder / "a.nc")
-        saved, self.result = self.result, om.load(self.folder / "a.nc")
-        assert self.result.dataset.identical(saved.dataset)
+        endings = {
+            "ctrl-c": {"callback": ctrl_c(after=4 * when)},
+            "stream": {"callback": lambda result: setattr(self, "broken", result.steps_spent >= when)},
+            "callback": {"callback": lambda result: result.steps_spent >= 4 * when},
+            "whole": {},
+        }
+        self.carry_on(**endings[ending])
+        if reload:
+            self.result.save(self.folder / "a.nc")
+            saved, self.result = self.result, om.load(self.folder / "a.nc")
+            assert self.result.dataset.identical(saved.dataset)
 
     def teardown(self):
         with self.directory:
@@ -94,7 +91,7 @@ class Session(stateful.RuleBasedStateMachine):
 
 
 TestSession = Session.TestCase
-TestSession.settings = hypothesis.settings(max_examples=8, stateful_step_count=8)
+TestSession.settings = hypothesis.settings(max_examples=6, stateful_step_count=6)
 
 
 @pytest.mark.parametrize("through", ["start", "file", "checkpoint"])
