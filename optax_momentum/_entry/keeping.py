@@ -10,24 +10,29 @@ from optax_momentum._cells.variants import Variant
 from optax_momentum._engine.kernel import Rows
 from optax_momentum._engine.steps import averaged
 from optax_momentum._engine.table import Held, join
-from optax_momentum._programs.arrays import Arrays
+from optax_momentum._programs.arrays import Arrays, count_bytes
 from optax_momentum._search.sheet import Sheet
 from optax_momentum._store.record import Path, Stack
 from optax_momentum._training.leaves import Layout
 
+_LARGE_BYTES = 2**23  # States above this stay apart, since joining them would copy them again.
+
 
 def to_stacks(sheet: Sheet, states: list[Held]) -> list[Stack]:
-    """One stack for each variant and step that the sheet has among `states`."""
-    groups: dict[tuple[int, int], list[Held]] = {}
-    for held in states:
+    """The sheet's runs among `states`, joined by variant and step."""
+    groups: dict[tuple[int, int, int], list[Held]] = {}
+    for number, held in enumerate(states, 1):
+        large = count_bytes(held.rows) > _LARGE_BYTES
         cells = np.append(sheet.cell_of, -1)[np.minimum(held.runs, len(sheet.cell_of))]
         variants = np.where(cells >= 0, sheet.variant[cells], -1)
         for variant in np.unique(variants[variants >= 0]).tolist():
             own = variants == variant
-            groups.setdefault((variant, held.step), []).append(
+            # A stack with master copies costs a compilation, which is dearer than a copy.
+            apart = number * (large and not _has_masters(sheet.variants[variant]))
+            groups.setdefault((variant, held.step, apart), []).append(
                 held if own.all() else held.take(own)
             )
-    return [_to_stack(sheet, sheet.variants[v], join(parts)) for (v, _), parts in groups.items()]
+    return [_to_stack(sheet, sheet.variants[v], join(parts)) for (v, *_), parts in groups.items()]
 
 
 def to_rows(variant: Variant, leaves: Mapping[Path, np.ndarray], recorded: bool) -> Rows:
@@ -74,10 +79,14 @@ def _to_stack(sheet: Sheet, variant: Variant, held: Held) -> Stack:
     )
 
 
+def _has_masters(variant: Variant) -> bool:
+    return any(slot.path[0] == "masters" for slot in variant.routine.layout.slots)
+
+
 def _shown(variant: Variant, state: Arrays) -> tuple[Layout, Arrays]:
     """Stacked states, with the parameters that users get where those are not the ones trained."""
     layout, found = variant.routine.layout, []
-    if not any(slot.path[0] == "masters" for slot in layout.slots):
+    if not _has_masters(variant):
         return layout, state
 
     def show(arrays: Arrays) -> Arrays:

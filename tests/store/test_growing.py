@@ -1,5 +1,6 @@
 """However a sweep is interrupted, grown and stored, it ends as an unbroken one does."""
 
+import functools
 import itertools
 import pathlib
 import tempfile
@@ -73,7 +74,9 @@ class Session(stateful.RuleBasedStateMachine):
         self.steps += 25 * (more == "steps")
         endings = {
             "ctrl-c": {"callback": ctrl_c(after=4 * when)},
-            "stream": {"callback": lambda result: setattr(self, "broken", result.steps_spent >= when)},
+            "stream": {
+                "callback": lambda result: setattr(self, "broken", result.steps_spent >= when)
+            },
             "callback": {"callback": lambda result: result.steps_spent >= 4 * when},
             "whole": {},
         }
@@ -115,6 +118,15 @@ def test_a_lengthened_sweep_keeps_its_points_and_adds_new_ones():
     assert longer.dataset["history"][..., :4].equals(first.dataset["history"])
     assert longer.dataset["loss"].equals(unbroken.dataset["loss"])
     np.testing.assert_array_equal(longer.best.params, unbroken.best.params)
+
+
+def test_large_states_resume_from_a_folder(tmp_path):
+    problem = om.Problem(lambda w: (w**2).sum(), np.ones(2**20 + 1, np.float32))
+    call = functools.partial(om.sweep, problem, {"learning_rate": [0.01, 0.02]}, steps=40)
+    partial = call(checkpoint=tmp_path, callback=lambda _: True)
+    resumed = call(checkpoint=tmp_path)
+    assert 0 < resumed.steps_spent == 80 - partial.steps_spent
+    assert_same_bits(resumed, call())
 
 
 @pytest.mark.parametrize("wave", [8, 99])
