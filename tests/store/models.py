@@ -21,7 +21,20 @@ def error(outputs):
 
 
 def keyed(p):
-    return error(jnp.where(p["mask"], p["w"], 0) + jax.random.uniform(p["key"]) + p["none"].sum())
+    return error(
+        jnp.where(p["mask"], p["w"], 0) + jax.random.key_data(p["key"])[1] / 8 + p["none"].sum()
+    )
+
+
+def filled(init):
+    """A model with made-up weights, since drawing random ones takes long to compile."""
+
+    def fill(leaf):
+        if not isinstance(leaf, jax.ShapeDtypeStruct):
+            return leaf
+        return np.linspace(0.1, 0.5, leaf.size, dtype=leaf.dtype).reshape(leaf.shape)
+
+    return jax.tree.map(fill, equinox.filter_eval_shape(lambda: init(jax.random.key(0))))
 
 
 def problems():
@@ -32,10 +45,10 @@ def problems():
         "bfloat16": (lambda w: error(w.astype("f4")), np.zeros(3, jnp.bfloat16), False),
         "complex": (lambda w: error(w * 1j), np.zeros(3, np.complex64), False),
         "keys": (keyed, {"w": np.ones(2), "none": np.zeros((0, 2)), **extras}, False),
-        "flax": (lambda p: error(DENSE.apply(p, X)), DENSE.init(jax.random.key(0), X), False),
+        "flax": (lambda p: error(DENSE.apply(p, X)), filled(lambda key: DENSE.init(key, X)), False),
         "equinox": (
             lambda model: error(jax.vmap(model)(X)),
-            equinox.nn.MLP(2, 1, 3, 1, key=jax.random.key(0)),
+            filled(lambda key: equinox.nn.MLP(2, 1, 3, 1, key=key)),
             True,
         ),
     }

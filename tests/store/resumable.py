@@ -41,12 +41,12 @@ def ctrl_c(after):
 
 
 def long_sweep(**options):
-    return sweep(steps=6000, **options)
+    return sweep(steps=2000, **options)
 
 
 def report(result):
     print(result.steps_spent, flush=True)
-    if result.steps_spent > 80_000:  # The test's signal must come before the end.
+    if result.steps_spent > 30_000:  # The test's signal must come before the end.
         time.sleep(60)
 
 

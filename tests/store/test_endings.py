@@ -24,7 +24,7 @@ def unbroken():
 
 
 def wait_for_progress(child):
-    assert any(int(line) > 5000 for line in child.stdout), child.stderr.read().decode()
+    assert any(int(line) > 3000 for line in child.stdout), child.stderr.read().decode()
 
 
 @contextlib.contextmanager
@@ -112,7 +112,7 @@ def test_a_write_that_fails_leaves_the_last_snapshot_and_the_work_in_memory(tmp_
         long_sweep(
             checkpoint=tmp_path,
             checkpoint_every=0,
-            callback=lambda result: result.steps_spent > 5000 and fill(),
+            callback=lambda result: result.steps_spent > 3000 and fill(),
         )
     in_memory = failure.value.result
     assert failure.value.errno == errno.EFBIG

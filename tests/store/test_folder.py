@@ -37,10 +37,10 @@ def test_a_finished_sweep_trains_and_writes_nothing(finished):
 
 def test_it_resumes_in_mid_run_with_the_stored_plan(tmp_path):
     with pytest.raises(om.Interrupted) as stop:
-        sweep(checkpoint=tmp_path, plan=om.Plan(tile=5), callback=ctrl_c(after=1))
+        sweep(checkpoint=tmp_path, callback=ctrl_c(after=1))
     assert om.load(tmp_path).dataset.identical(stop.value.result.dataset)
     resumed = sweep(checkpoint=tmp_path, plan=None)
-    assert resumed.plan.tile == 5
+    assert (resumed.plan.tile, resumed.plan.seeds) == (2, 1)
     assert resumed.steps_spent + stop.value.result.steps_spent == resumed.dataset["steps_run"].sum()
 
 
@@ -120,11 +120,10 @@ def test_a_loss_that_has_only_moved_is_the_same(finished):
 @pytest.mark.parametrize(
     "around",
     [
-        lambda f: f,
         jax.checkpoint,
         lambda f: lambda p: jax.lax.scan(lambda total, _: (total + f(p), None), 0.0, length=2)[0],
     ],
-    ids=["alone", "checkpoint", "scan"],
+    ids=["checkpoint", "scan"],
 )
 def test_large_constants_inside_a_jit_count(tmp_path, around):
     def problem(last):

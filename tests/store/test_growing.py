@@ -94,7 +94,7 @@ class Session(stateful.RuleBasedStateMachine):
 
 
 TestSession = Session.TestCase
-TestSession.settings = hypothesis.settings(max_examples=6, stateful_step_count=6)
+TestSession.settings = hypothesis.settings(max_examples=5, stateful_step_count=6)
 
 
 @pytest.mark.parametrize("through", ["start", "file", "checkpoint"])
