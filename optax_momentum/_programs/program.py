@@ -211,7 +211,7 @@ def _inline(
             inner = params["call_jaxpr" if "call_jaxpr" in params else "jaxpr"]
             outvars = _inline(inner, operands, equations, constants, part or params.get("name", ""))
         else:
-            fields = () if params.get("branches_platforms") else _BODIES.get(name, ())
+            fields = _BODIES.get(name, ()) if _can_rebuild(params) else ()
             inners = params["branches"] if "branches" in fields else [params[f] for f in fields]
             bodies = tuple(_body(inner, constants, part) for inner in inners)
             rest = {key: value for key, value in params.items() if key not in fields}
@@ -221,6 +221,12 @@ def _inline(
     return list(map(read, jaxpr.outvars))
 
 
+def _can_rebuild(params: dict[str, Any]) -> bool:
+    """JAX has no public way to make a branch by platform, or a `while` with a test for each row."""
+    by_row = "cond_jaxpr" in params and params["cond_jaxpr"].out_avals[0].shape
+    return not (params.get("branches_platforms") or by_row)
+
+
 def _evaluate(body: Body, outer: dict[Var, Array], rule: Rule, args: Sequence[Array]) -> Arrays:
     values = outer | dict(zip(body.invars, args, strict=True))
     for equation in body.equations:
@@ -228,18 +234,28 @@ def _evaluate(body: Body, outer: dict[Var, Array], rule: Rule, args: Sequence[Ar
         with equation.context.manager:
             if equation.bodies:
                 calls = [lambda *xs, b=b: _evaluate(b, outer, rule, xs) for b in equation.bodies]
-                out = _CONTROL[equation.name](calls, operands, **equation.params)
+                out = control(equation, calls, operands)
             else:
                 out = rule(equation, operands)
         values.update(zip(equation.outvars, out, strict=True))
     return [values[var] for var in body.outvars]
 
 
-def _scan(calls: list[Any], operands: Arrays, **params: Any) -> Arrays:
+def control(equation: Equation, calls: list[Any], operands: Arrays) -> Arrays:
+    """Runs a loop or a branch, with a function in the place of each of its bodies."""
+    return _CONTROL[equation.name](calls, operands, **equation.params)
+
+
+def count_operands(params: dict[str, Any]) -> tuple[int, int]:
+    """How many of a `scan`'s first operands are fixed, and how many then are carried."""
     if "ft_in" in params:  # From JAX 0.12.
         fixed, carried, _ = map(len, params["ft_in"].unpack())
-    else:
-        fixed, carried = params["num_consts"], params["num_carry"]
+        return fixed, carried
+    return params["num_consts"], params["num_carry"]
+
+
+def _scan(calls: list[Any], operands: Arrays, **params: Any) -> Arrays:
+    fixed, carried = count_operands(params)
 
     def step(carry: Arrays, row: Arrays) -> tuple[Arrays, Arrays]:
         out = calls[0](*operands[:fixed], *carry, *row)

@@ -16,15 +16,9 @@ import numpy as np
 
 from optax_momentum._programs.arrays import Arrays, PyTree
 from optax_momentum._programs.program import Equation, Program, bind
+from optax_momentum._programs.rewrites.axes import ELEMENTWISE
 
 _MOST_ELEMENTS = 16
-
-_ELEMENTWISE = {
-    *("abs", "add", "add_any", "and", "atan", "convert_element_type", "copy", "cos", "div", "eq"),
-    *("exp", "expm1", "ge", "gt", "integer_pow", "is_finite", "le", "log", "log1p", "logistic"),
-    *("lt", "max", "min", "mul", "ne", "neg", "not", "or", "pow", "rsqrt", "select_n", "sign"),
-    *("sin", "sqrt", "square", "stop_gradient", "sub", "tanh"),
-}
 
 
 @jax.tree_util.register_dataclass
@@ -58,7 +52,7 @@ def suits(program: Program) -> bool:
         if equation.bodies or (
             any(getattr(aval, "shape", ()) for aval in avals)
             and not (
-                (name in _ELEMENTWISE or name in _RULES)
+                (name in ELEMENTWISE or name in _RULES)
                 and all(0 < aval.size <= _MOST_ELEMENTS for aval in avals)
             )
         ):
@@ -76,7 +70,7 @@ def _bind(equation: Equation, operands: Arrays) -> Arrays:
     if not any(getattr(v.aval, "shape", ()) for v in (*equation.invars, *equation.outvars)):
         return bind(equation, operands)
     grids = [_grid(operand) for operand in operands]
-    if equation.name in _ELEMENTWISE:
+    if equation.name in ELEMENTWISE:
         shape = equation.outvars[0].aval.shape
         columns = zip(*(np.broadcast_to(grid, shape).flat for grid in grids), strict=True)
         return [Elements([bind(equation, list(scalars))[0] for scalars in columns], shape)]
