@@ -14,6 +14,7 @@ from optax_momentum._engine.devices import Devices
 from optax_momentum._engine.plan import Plan
 from optax_momentum._engine.steps import Steps, remembered
 from optax_momentum._engine.workers import Submit, settings
+from optax_momentum._programs import rewrites
 from optax_momentum._programs.arrays import PyTree, count_bytes, shapes, signature
 from optax_momentum._programs.merge import Merged
 
@@ -21,7 +22,7 @@ _INT, _SEED = jax.ShapeDtypeStruct((), np.int32), jax.ShapeDtypeStruct((), np.ui
 _POINT_BYTES = 2**18  # For the points that one call passes, which it must clear first.
 
 # LLVM's level 3 takes twice as long to compile these programs, and they run no faster for it.
-_CPU_OPTIONS = {"xla_backend_optimization_level": 2}
+_CPU_OPTIONS = {"xla_backend_optimization_level": 2} | rewrites.COMPILER_OPTIONS
 # This spares a tiny model's loop a copy of each scalar at each step. Later versions do so unasked.
 _SCALAR_OPTIONS = (
     {"xla_cpu_copy_insertion_use_region_analysis": True} if jax.__version_info__ < (0, 11) else {}
@@ -72,7 +73,6 @@ class Compiled:
             loop=plan.loop,
             chunk=plan.chunk,
             scalars=plan.scalars,
-            rewritten=self.steps.rewritten,
             sharing=self.steps.sharing,
             watched=self.family.first.watched,
             points=self.points,
@@ -114,10 +114,12 @@ class Compiled:
     ) -> Call:
         """A program is reused only where its equations, its constants and its shapes are equal."""
         devices, options = self.devices, self._options
+        rewritten = self.steps.rewritten and not self.plan.scalars
         args = (*shapes(local, (), devices.rows), *shapes(whole, (), devices.whole))
 
         def start() -> "Future[jax.stages.Compiled]":
-            on_each = devices.on_each(function, len(local), len(whole))
+            tiled = functools.partial(rewrites.for_a_tile, function) if rewritten else function
+            on_each = devices.on_each(tiled, len(local), len(whole))
             jitted = jax.jit(
                 on_each, out_shardings=devices.rows, donate_argnums=0 if donate else ()
             )

@@ -12,7 +12,6 @@ import jax
 import jax.numpy as jnp
 
 from optax_momentum._cells.families import Own
-from optax_momentum._programs import rewrites
 from optax_momentum._programs.arrays import Array, Arrays, PyTree
 from optax_momentum._programs.program import Program
 from optax_momentum._programs.rewrites import scalars
@@ -77,7 +76,6 @@ class Form(NamedTuple):
         sharing, watched: For each leaf of the state, how widely it is shared, and whether it
             shows divergence.
         points: The most that one call can pass.
-        rewritten: Whether to rewrite a tile's step for the CPU.
     """
 
     lanes: int
@@ -85,7 +83,6 @@ class Form(NamedTuple):
     loop: str
     chunk: int
     scalars: bool
-    rewritten: bool
     sharing: tuple[int, ...]
     watched: tuple[bool, ...]
     points: int
@@ -217,8 +214,7 @@ def _for_tile(step: Program, form: Form, shared: Arrays, data: PyTree) -> Callab
 
         return mapped(run, form.cells, FOR_A_RUN, 0)(state, own)
 
-    tile = mapped(lane, form.lanes, FOR_A_LANE, 0, 0, 0, None, None)
-    return rewrites.for_a_tile(tile) if form.rewritten and not form.scalars else tile
+    return mapped(lane, form.lanes, FOR_A_LANE, 0, 0, 0, None, None)
 
 
 def _key(program: Program, seed: Array, purpose: int, count: Array) -> Array:

@@ -48,7 +48,7 @@ class Steps:
 
     def __init__(self, family: Family, recorded: bool, rewritten: bool, convolutions: str) -> None:
         self.family, first = family, family.first
-        self.rewritten = rewritten or convolutions == "product"
+        self.rewritten = rewritten
         self.options = (recorded, self.rewritten, convolutions)
         self.curves = first.routine.curves if recorded else {}
         ended = jax.ShapeDtypeStruct((), np.int32)
@@ -64,7 +64,7 @@ class Steps:
             step = merged.program.only(lambda out: (out[0], {n: out[1][n] for n in self.curves}))
             # What one shape of batch makes differ between runs stays so for the others.
             sharing = kernel.sharing(begin.program, step, batched, self.sharing)
-            return sharing, self._rewrite(step, sharing)
+            return sharing, self._rewrite(step)
 
         key = ("step", begin.key, merged.key, batched, self.options, self.sharing)
         self.sharing, step = remembered(key, prepare)
@@ -73,21 +73,14 @@ class Steps:
 
     def score(self, batch: PyTree) -> tuple[Merged, Program]:
         merged = self.family.score(batch)
-        every = (kernel.FOR_A_RUN,) * len(self.sharing)
         key = ("score", merged.key, self.options)
-        return merged, remembered(key, lambda: self._rewrite(merged.program.only(dict), every))
+        return merged, remembered(key, lambda: self._rewrite(merged.program.only(dict)))
 
-    def _rewrite(self, program: Program, sharing: tuple[int, ...]) -> Program:
-        if not self.rewritten:
-            return program
+    def _rewrite(self, program: Program) -> Program:
         products = {"product": True, "native": False}.get(self.options[-1])
-        return rewrites.for_one_run(program, varying(program, sharing), products)
-
-
-def averaged(variant: Variant) -> dict[str, Any]:
-    """The shapes of the curves whose points are means over the steps since the point before."""
-    curves = variant.routine.curves if variant.noisy else {}
-    return {name: x for name, x in curves.items() if name.startswith(("history", "train_"))}
+        if self.rewritten:
+            return rewrites.for_one_run(program, products)
+        return rewrites.with_products(program) if products else program
 
 
 def varying(program: Program, sharing: tuple[int, ...]) -> set[Var]:

@@ -41,6 +41,11 @@ def for_one_run(program: Program, products: bool | None) -> Program:
     return splice(program, choose)
 
 
+def with_products(program: Program) -> Program:
+    """Makes every convolution a matrix product and changes nothing else, as for an accelerator."""
+    return splice(program, functools.partial(convolution.choose, True))
+
+
 def for_a_tile(function: Callable[..., Any], *args: PyTree) -> PyTree:
     """Calls `function` inside a trace, with each array's axes in the order that suits the CPU.
 
