@@ -5,60 +5,91 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
+from programs.differential import check, normal, with_gradients
 
 import optax_momentum as om
+from optax_momentum._programs import rewrites
 from optax_momentum._programs.program import trace
-from optax_momentum._programs.rewrites.convolution import bind_as_product
 
-NHWC = ("NHWC", "HWIO", "NHWC")
-rng = np.random.default_rng(0)
+NHWC = {"dimension_numbers": ("NHWC", "HWIO", "NHWC")}
+SCRAMBLED = {"dimension_numbers": ("HNCW", "WOHI", "CWNH")}
+CONVOLUTION = ["conv_general_dilated"]
+
+
+def convolve(strides, padding, **options):
+    return lambda kernel, images: jax.lax.conv_general_dilated(
+        images, kernel, strides, padding, **options
+    )
 
 
 @pytest.mark.parametrize(
-    ("images", "kernel", "strides", "padding", "options"),
+    ("kernel", "images", "function", "cells"),
     [
-        ((2, 7, 6, 3), (3, 2, 3, 4), (2, 1), "SAME", {"dimension_numbers": NHWC}),
-        ((2, 3, 7, 8), (4, 3, 3, 2), (1, 3), "VALID", {"rhs_dilation": (2, 3)}),
-        ((2, 3, 9), (4, 3, 3), (2,), [(-1, 3)], {}),
-        ((1, 2, 4, 5, 4), (3, 2, 2, 2, 2), (1, 2, 1), "SAME", {}),
-        (
-            (5, 2, 3, 6),
-            (2, 4, 3, 3),
-            (1, 1),
-            "SAME",
-            {"dimension_numbers": ("HNCW", "WOHI", "CWNH")},
-        ),
-        ((2, 4, 5), (4, 2, 3), (1,), "SAME", {"feature_group_count": 2}),
-        ((2, 3, 5), (4, 3, 3), (1,), [(1, 1)], {"lhs_dilation": (2,)}),
+        ((3, 2, 3, 4), (32, 7, 6, 3), convolve((2, 1), "SAME", **NHWC), 2),
+        ((4, 3, 3, 2), (2, 3, 7, 8), convolve((1, 3), "VALID", rhs_dilation=(2, 3)), 0),
+        ((4, 3, 3), (2, 3, 9), convolve((2,), [(-1, 3)]), 0),
+        ((3, 2, 2, 2, 2), (1, 2, 4, 5, 4), convolve((1, 2, 1), "SAME"), 0),
+        ((2, 4, 3, 3), (5, 2, 3, 6), convolve((1, 1), "SAME", **SCRAMBLED), 0),
+        ((6, 2, 3), (2, 4, 5), convolve((2,), "SAME", feature_group_count=2), 2),
+        ((4, 3, 2), (4, 3, 5), convolve((1,), "VALID", batch_group_count=2), 0),
+        ((3, 2, 1, 3), (2, 5, 6, 3), convolve((2, 1), "SAME", feature_group_count=3, **NHWC), 2),
+        ((4, 3, 3), (2, 3, 5), convolve((3,), [(1, 1)], lhs_dilation=(2,)), 0),
+        ((1, 1, 3, 4), (2, 4, 1, 3), convolve((1, 1), "SAME", **NHWC), 0),
     ],
 )
-def test_products_match_xla(images, kernel, strides, padding, options):
-    convolve = functools.partial(
-        jax.lax.conv_general_dilated, window_strides=strides, padding=padding, **options
-    )
-    args = [rng.normal(size=shape).astype(np.float32) for shape in (images, kernel)]
-    ours = jax.jit(functools.partial(trace(convolve, *args), [], binder=bind_as_product))
-    assert_allclose(ours(*args), convolve(*args), atol=1e-4)
+def test_products_match_xla(kernel, images, function, cells):
+    check(with_gradients(function), *normal(kernel, images), cells=cells, gone=CONVOLUTION)
 
 
-def problem(groups=1):
+def test_native_convolutions_match_xla_in_their_new_layout():
+    function = with_gradients(convolve((2, 1), "SAME", **SCRAMBLED))
+    assert check(function, *normal((2, 4, 3, 3), (5, 2, 3, 6)), products=False).uses(*CONVOLUTION)
+
+
+@pytest.mark.parametrize(
+    ("kernel", "images"), [((2, 3, 3), (0, 3, 5)), ((2, 0, 3), (2, 0, 5)), ((2, 3, 3), (2, 3, 2))]
+)
+def test_empty_convolutions(kernel, images):
+    check(with_gradients(convolve((1,), "VALID")), *normal(kernel, images), gone=CONVOLUTION)
+
+
+def test_what_is_not_finite_reaches_only_its_own_windows():
+    kernel, images = normal((2, 3, 3), (2, 3, 9))
+    images[0, 0, 0], images[1, 2, 4] = np.nan, np.inf
+    check(with_gradients(convolve((2,), "VALID")), kernel, images)
+    check(convolve((1,), "SAME"), kernel, images)
+
+
+def test_convolutions_inside_scan_remat_and_custom_derivatives():
+    plain = convolve((1,), "SAME")
+    layer = jax.custom_vjp(plain)
+    layer.defvjp(lambda *xs: (plain(*xs), xs), lambda xs, g: jax.vjp(plain, *xs)[1](2 * g))
+
+    def deep(kernels, images):
+        return jax.lax.scan(jax.checkpoint(lambda x, k: (layer(k, x), None)), images, kernels)[0]
+
+    check(with_gradients(deep), *normal((2, 3, 3, 3), (2, 3, 5)), gone=CONVOLUTION)
+
+
+@pytest.mark.parametrize(
+    ("channels", "groups", "native"), [(32, 1, True), (1, 1, False), (32, 32, False)]
+)
+def test_large_patches_are_left_to_xla_where_it_has_a_fast_kernel(channels, groups, native):
+    function = convolve((1, 1), "SAME", feature_group_count=groups, **NHWC)
+    shapes = (3, 3, channels // groups, 32), (16 * 32 // channels, 32, 32, channels)
+    program = trace(function, *map(functools.partial(jax.ShapeDtypeStruct, dtype="f"), shapes))
+    assert rewrites.for_one_run(program, None).uses(*CONVOLUTION) == native
+
+
+def test_a_sweep_gives_the_same_under_either_plan():
     def loss(kernel, images):
-        out = jax.lax.conv_general_dilated(
-            images, kernel, (1, 1), "SAME", dimension_numbers=NHWC, feature_group_count=groups
-        )
-        return jnp.mean((out - images) ** 2)
+        return jnp.mean((convolve((1, 1), "SAME", **NHWC)(kernel, images) - images) ** 2)
 
-    images = np.random.default_rng(0).normal(size=(8, 5, 5, 2))
-    return om.Problem(loss, np.zeros((3, 3, 2 // groups, 2)), data=images, batch_size=4)
-
-
-def test_the_planner_keeps_native_convolutions_out_of_loops():
-    def sweep(problem, **plan):
-        grid = {"learning_rate": [0.01, 0.03, 0.1]}
-        return om.sweep(problem, grid, steps=10, plan=om.Plan(**plan), devices="cpu")
-
-    products, native = sweep(problem()), sweep(problem(), convolutions="native")
-    assert (products.plan.convolutions, products.plan.loop) == ("product", "scan")
+    kernel, images = normal((3, 3, 2, 2), (8, 5, 5, 2))
+    problem, grid = om.Problem(loss, kernel, data=images), {"learning_rate": [0.01, 0.03, 0.1]}
+    products, native = (
+        om.sweep(problem, grid, steps=10, plan=om.Plan(convolutions=how), devices="cpu")
+        for how in ("product", "native")
+    )
     assert_allclose(products.dataset["loss"], native.dataset["loss"], rtol=1e-4)
-    for plan in (native.plan, sweep(problem(groups=2)).plan):
-        assert (plan.convolutions, plan.loop, plan.tile) == ("native", "host", 1)
+    assert native.plan.tile == 1
