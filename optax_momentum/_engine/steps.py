@@ -83,6 +83,12 @@ class Steps:
         return rewrites.with_products(program) if products else program
 
 
+def averaged(variant: Variant) -> dict[str, Any]:
+    """The shapes of the curves whose points are means over the steps since the point before."""
+    curves = variant.routine.curves if variant.noisy else {}
+    return {name: x for name, x in curves.items() if name.startswith(("history", "train_"))}
+
+
 def varying(program: Program, sharing: tuple[int, ...]) -> set[Var]:
     """The values of a step or of the scores that differ between the cells of a lane."""
     state = [level == kernel.FOR_A_RUN for level in sharing]
