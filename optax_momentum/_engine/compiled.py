@@ -17,12 +17,13 @@ from optax_momentum._engine.workers import Submit, settings
 from optax_momentum._programs import rewrites
 from optax_momentum._programs.arrays import PyTree, count_bytes, shapes, signature
 from optax_momentum._programs.merge import Merged
+from optax_momentum._programs.program import Program
 
 _INT, _SEED = jax.ShapeDtypeStruct((), np.int32), jax.ShapeDtypeStruct((), np.uint32)
 _POINT_BYTES = 2**18  # For the points that one call passes, which it must clear first.
 
 # LLVM's level 3 takes twice as long to compile these programs, and they run no faster for it.
-_CPU_OPTIONS = {"xla_backend_optimization_level": 2} | rewrites.COMPILER_OPTIONS
+_CPU_OPTIONS = {"xla_backend_optimization_level": 2}
 # This spares a tiny model's loop a copy of each scalar at each step. Later versions do so unasked.
 _SCALAR_OPTIONS = (
     {"xla_cpu_copy_insertion_use_region_analysis": True} if jax.__version_info__ < (0, 11) else {}
@@ -81,9 +82,8 @@ class Compiled:
         whole = [merged.shared, batches.data, kernel.Span(shapes(_INT, (4,)), table, table)]
         local = [shapes(self.steps.row, (self.width,)), self._local(merged, rows)]
         function = functools.partial(kernel.advance, step, form)
-        return self._compile(
-            merged, (form, self.steps.options), function, local, whole, donate=True
-        )
+        static, laid_out = (form, self.steps.options), self._lays_out(step, plan.tile * plan.seeds)
+        return self._compile(merged, static, function, local, whole, laid_out, donate=True)
 
     def span_steps(self, rows: PyTree) -> int:
         """The most steps in one call."""
@@ -97,7 +97,14 @@ class Compiled:
         function = functools.partial(kernel.score, program, self.plan.score_tile)
         local = [shapes(self.steps.row.state, (self.width,)), self._local(merged, None)]
         static = (self.plan.score_tile, self.steps.options)
-        return self._compile(merged, static, function, local, [merged.shared, batch, _INT])
+        whole, laid_out = (
+            [merged.shared, batch, _INT],
+            self._lays_out(program, self.plan.score_tile),
+        )
+        return self._compile(merged, static, function, local, whole, laid_out)
+
+    def _lays_out(self, program: Program, runs: int) -> bool:
+        return self.steps.rewritten and not self.plan.scalars and rewrites.is_large(program, runs)
 
     def _local(self, merged: Merged, given: PyTree) -> kernel.Local:
         own = shapes(merged.program.inputs[1:3], (self.width,))
@@ -110,15 +117,17 @@ class Compiled:
         function: Any,
         local: list[PyTree],
         whole: list[PyTree],
+        laid_out: bool = False,
         donate: bool = False,
     ) -> Call:
         """A program is reused only where its equations, its constants and its shapes are equal."""
         devices, options = self.devices, self._options
-        rewritten = self.steps.rewritten and not self.plan.scalars
+        if laid_out:
+            options = options | rewrites.TILE_OPTIONS
         args = (*shapes(local, (), devices.rows), *shapes(whole, (), devices.whole))
 
         def start() -> "Future[jax.stages.Compiled]":
-            tiled = functools.partial(rewrites.for_a_tile, function) if rewritten else function
+            tiled = functools.partial(rewrites.for_a_tile, function) if laid_out else function
             on_each = devices.on_each(tiled, len(local), len(whole))
             jitted = jax.jit(
                 on_each, out_shardings=devices.rows, donate_argnums=0 if donate else ()

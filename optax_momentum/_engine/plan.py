@@ -18,6 +18,7 @@ _PER_OPERATION = 1500  # The cost of launching any operation.
 _AMPLE, _ENOUGH = 20, 5  # A tile's own work, as a multiple of the work that each tile repeats.
 _SCORING_BYTES = 2**25
 _LEAST_SCALAR_TILE = 512  # Below this, the extra operations cost more than they save.
+_CONVOLUTION = "conv_general_dilated"  # Under `vmap` it has groups, and then no fast kernel on CPU.
 # An accelerator moves about 10 MB in the few microseconds that a launch takes.
 _PER_LAUNCH = 10**7
 _CHUNK, _CHUNK_BYTES = 32, 5 * 10**11  # The latter is about a quarter of a second.
@@ -107,17 +108,23 @@ def propose(steps: Steps, demand: Demand, devices: Devices, wanted: Plan) -> Pla
     cells = math.ceil(demand.cells / math.ceil(devices.count / seeds))
     seeds = math.ceil(seeds / devices.count)
     threads = 1 if chunked else wanted.threads or max(1, devices.cores // devices.per_process)
-    tile, lanes = (
-        _fill_device(work, cells, seeds) if chunked else _fit_cache(work, cells, seeds, threads)
-    )
+    if chunked:
+        tile, lanes = _fill_device(work, cells, seeds)
+    elif step.uses(_CONVOLUTION):
+        tile, lanes = 1, 1
+    else:
+        tile, lanes = _fit_cache(work, cells, seeds, threads)
     if wanted.wave:
         tile = min(tile, max(1, wanted.wave // devices.count))
         lanes = min(lanes, max(1, wanted.wave // devices.count // tile))
     # A tile that is given fixes the rounding, whatever the number of seeds.
     lanes = 1 if streamed else wanted.seeds or (1 if wanted.tile else lanes)
     tile = wanted.tile or tile
-    scoring = count_work(steps.score(first.scoring.first)[1].body).each
-    at_once = tile * lanes if chunked else _SCORING_BYTES // max(1, scoring)
+    scores = steps.score(first.scoring.first)[1]
+    fitting = (
+        1 if scores.uses(_CONVOLUTION) else _SCORING_BYTES // max(1, count_work(scores.body).each)
+    )
+    at_once = tile * lanes if chunked else fitting
     tiles = math.ceil(cells / tile) * math.ceil(seeds / lanes)
     most = max(1, min(_CHUNK, int(_CHUNK_BYTES // (work.shared + tile * lanes * work.each + 1))))
     return Plan(

@@ -45,7 +45,7 @@ def check(function, *args, cells=0, products=None, gone=(), tolerance=1e-4):
         function, ours = jax.vmap(function, axes), jax.vmap(ours, axes)
         args = (np.stack([args[0] * (1 + cell) for cell in range(cells)]), *args[1:])
     ours = functools.partial(rewrites.for_a_tile, ours)
-    got = jax.jit(ours, compiler_options=QUICK | rewrites.COMPILER_OPTIONS)(*args)
+    got = jax.jit(ours, compiler_options=QUICK | rewrites.TILE_OPTIONS)(*args)
     expected = jax.jit(function, compiler_options=QUICK)(*args)
     for x, y in zip(jax.tree.leaves(got), jax.tree.leaves(expected), strict=True):
         assert (x.shape, x.dtype) == (y.shape, y.dtype)

@@ -10,15 +10,21 @@ from typing import Any
 import jax
 
 from optax_momentum._programs.arrays import PyTree
-from optax_momentum._programs.program import Equation, Program, trace
+from optax_momentum._programs.program import Equation, Program, trace, walk
 from optax_momentum._programs.rewrites import convolution, indexing, layout, logarithm, pooling
 from optax_momentum._programs.rewrites.splice import Replacement, splice
 
-COMPILER_OPTIONS = {
-    # Before JAX 0.12, XLA drops barriers before it fuses loops.
-    "xla_disable_hlo_passes": "cse_barrier_expander",
-    "xla_cpu_prefer_vector_width": 512,
-}
+_MOST_TINY = 64  # With arrays no larger, XLA may compile a whole loop as one kernel.
+
+TILE_OPTIONS = (
+    {"xla_disable_hlo_passes": "cse_barrier_expander,small-while-loop-hoisting"}
+    if jax.__version_info__ < (0, 12)
+    else {}
+)
+"""What `for_a_tile` needs of the compiler. Older versions drop barriers before they fuse loops.
+
+The second pass must go with the first, since it aborts the process on a barrier in a tiny loop.
+"""
 
 
 def for_one_run(program: Program, products: bool | None) -> Program:
@@ -44,6 +50,12 @@ def for_one_run(program: Program, products: bool | None) -> Program:
 def with_products(program: Program) -> Program:
     """Makes every convolution a matrix product and changes nothing else, as for an accelerator."""
     return splice(program, functools.partial(convolution.choose, True))
+
+
+def is_large(program: Program, runs: int) -> bool:
+    """Whether `for_a_tile` is worthwhile for so many runs of `program`."""
+    avals = (var.aval for equation in walk(program.body) for var in equation.outvars)
+    return runs * max((getattr(aval, "size", 0) for aval in avals), default=0) > _MOST_TINY
 
 
 def for_a_tile(function: Callable[..., Any], *args: PyTree) -> PyTree:
