@@ -104,7 +104,7 @@ class Compiled:
         return self._compile(merged, static, function, local, whole, laid_out)
 
     def _lays_out(self, program: Program, runs: int) -> bool:
-        return self.steps.rewritten and not self.plan.scalars and rewrites.is_large(program, runs)
+        return self.steps.rewritten and rewrites.is_large(program, runs)
 
     def _local(self, merged: Merged, given: PyTree) -> kernel.Local:
         own = shapes(merged.program.inputs[1:3], (self.width,))

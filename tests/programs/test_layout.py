@@ -26,7 +26,12 @@ def any_order(monkeypatch):
 def products(w, x):
     scores = jax.nn.softmax(jnp.einsum("bqd,de,bke->bqk", x, w, x))
     mixed = jnp.einsum("bqk,bkd->dbq", scores, x)
-    return mixed * (x @ w[0]) + jnp.einsum("d,bq->dbq", w[:, 1], x[..., 0]) + jnp.vdot(w, w.T)
+    return (
+        mixed * (x @ w[0])
+        + jnp.einsum("d,bq->dbq", w[:, 1], x[..., 0])
+        + jnp.vdot(w, w.T)
+        + w.sum()
+    )
 
 
 def shuffles(w, x):

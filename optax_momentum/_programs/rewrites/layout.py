@@ -18,7 +18,7 @@ from jax import lax
 
 from optax_momentum._programs.arrays import Array, Arrays
 from optax_momentum._programs.program import Body, Equation, Program, Var, bind, control, walk
-from optax_momentum._programs.rewrites import costs
+from optax_momentum._programs.rewrites import broadcasts, costs
 from optax_momentum._programs.rewrites.axes import (
     CUTS,
     ELEMENTWISE,
@@ -46,6 +46,7 @@ class _Choices(NamedTuple):
 
     constants: dict[Var, _Held]
     known: set[Var]
+    bare: set[Var]
     order: Callable[[Var], Axes]
 
 
@@ -62,7 +63,9 @@ def replay(program: Program, leaves: Arrays) -> Arrays:
             if outer in known:
                 constants[inner] = constants[outer]
                 known.add(inner)
-    scope = _Scope(_Choices(constants, known, choose_orders(body, known)))
+    scope = _Scope(
+        _Choices(constants, known, broadcasts.find_bare(body), choose_orders(body, known))
+    )
     return list(map(scope.fetch, scope.run(body, list(map(_plain, leaves, body.invars)))))
 
 
@@ -163,12 +166,13 @@ class _Scope:
         axes = tuple(axis for axis in self.order(out) if any(axis in own for own in held))
         arrays = []
         for value, own in zip(operands, held, strict=True):
-            if own or equation.name in ("select_n", "clamp"):
+            if own or equation.name in ("add_any", "clamp", "select_n"):
                 value = _Held(self.fetch(value, own), own, out.aval.shape)
                 arrays.append(self.fetch(value, axes))
             else:
                 arrays.append(self.fetch(value, ()))
-        return bind(equation, arrays)[0], axes
+        (result,) = bind(equation, arrays)
+        return broadcasts.with_one(result) if out in self.choices.bare else result, axes
 
     def _reduce(self, equation: Equation, names: list[Names], value: _Held) -> tuple[Array, Axes]:
         order = self._actual(value, equation.invars[0])
