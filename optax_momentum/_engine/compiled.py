@@ -24,6 +24,8 @@ _POINT_BYTES = 2**18  # For the points that one call passes, which it must clear
 
 # LLVM's level 3 takes twice as long to compile these programs, and they run no faster for it.
 _CPU_OPTIONS = {"xla_backend_optimization_level": 2}
+# XLA's older way to emit loops, which later versions lack.
+_QUICK_OPTIONS = {"xla_cpu_use_fusion_emitters": False} if jax.__version_info__ < (0, 11) else {}
 # This spares a tiny model's loop a copy of each scalar at each step. Later versions do so unasked.
 _SCALAR_OPTIONS = (
     {"xla_cpu_copy_insertion_use_region_analysis": True} if jax.__version_info__ < (0, 11) else {}
@@ -56,6 +58,7 @@ class Compiled:
         self._options: dict[str, Any] = {}
         if devices.platform == "cpu":
             self._options = _CPU_OPTIONS | (_SCALAR_OPTIONS if plan.scalars else {})
+            self._options |= _QUICK_OPTIONS if plan.quick else {}
 
     def begin(self) -> Call:
         merged, sums = self.family.begin(), self.steps.row.sums

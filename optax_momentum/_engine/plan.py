@@ -8,6 +8,7 @@ from optax_momentum._checks import whole_number
 from optax_momentum._engine.devices import Devices
 from optax_momentum._engine.steps import Steps, varying
 from optax_momentum._programs.arrays import count_bytes
+from optax_momentum._programs.program import walk
 from optax_momentum._programs.rewrites import scalars
 from optax_momentum._programs.work import Work, count_work
 
@@ -18,6 +19,8 @@ _PER_OPERATION = 1500  # The cost of launching any operation.
 _AMPLE, _ENOUGH = 20, 5  # A tile's own work, as a multiple of the work that each tile repeats.
 _SCORING_BYTES = 2**25
 _LEAST_SCALAR_TILE = 512  # Below this, the extra operations cost more than they save.
+# Compiling quickly saves about 2 ms an equation, and adds up to half to the time of the steps.
+_PER_COMPILED = 3 * 10**8
 _CONVOLUTION = "conv_general_dilated"  # Under `vmap` it has groups, and then no fast kernel on CPU.
 # An accelerator moves about 10 MB in the few microseconds that a launch takes.
 _PER_LAUNCH = 10**7
@@ -37,6 +40,7 @@ class Plan:
         convolutions: `"product"` computes them as matrix products, `"native"` leaves that to XLA,
             and `"auto"` chooses for each.
         scalars: Whether a tiny model's arrays are computed one element at a time.
+        quick: Whether to compile for a CPU in about half the time, to slower code.
         score_tile: How many runs of a tile are scored at once. It divides their number.
         threads: How many tiles are in flight at once.
         wave: The most runs that are held in memory at once.
@@ -56,6 +60,7 @@ class Plan:
     loop: Literal["scan", "host"] = _OPEN
     convolutions: Literal["auto", "product", "native"] = _OPEN
     scalars: bool = _OPEN
+    quick: bool = _OPEN
     score_tile: int = _OPEN
     threads: int = _OPEN
     wave: int = _OPEN
@@ -69,6 +74,7 @@ class Plan:
             ("loop", ("scan", "host")),
             ("convolutions", ("auto", "product", "native")),
             ("scalars", (True, False)),
+            ("quick", (True, False)),
         ):
             if (value := getattr(self, name)) not in (None, *allowed):
                 raise ValueError(f"Plan's {name} must be one of {allowed}, but is {value!r}.")
@@ -87,10 +93,11 @@ class Plan:
 
 
 class Demand(NamedTuple):
-    """What a family is to run: so many cells on so many seeds, stopping every so many steps."""
+    """What a family is to run: cells on seeds for so many steps, stopping every `stride`."""
 
     cells: int
     seeds: int
+    steps: int
     stride: int
 
 
@@ -127,6 +134,8 @@ def propose(steps: Steps, demand: Demand, devices: Devices, wanted: Plan) -> Pla
     at_once = tile * lanes if chunked else fitting
     tiles = math.ceil(cells / tile) * math.ceil(seeds / lanes)
     most = max(1, min(_CHUNK, int(_CHUNK_BYTES // (work.shared + tile * lanes * work.each + 1))))
+    total = demand.cells * demand.seeds * demand.steps * (work.each + work.shared / tile)
+    is_short = total < _PER_COMPILED * len(list(walk(step.body)))
     return Plan(
         tile=tile,
         seeds=lanes,
@@ -135,6 +144,7 @@ def propose(steps: Steps, demand: Demand, devices: Devices, wanted: Plan) -> Pla
         loop=wanted.loop or "scan",
         convolutions=wanted.convolutions or "auto",
         scalars=_as_scalars(steps, wanted, not chunked and tile >= _LEAST_SCALAR_TILE),
+        quick=is_short and not (chunked or wanted.tile) if wanted.quick is None else wanted.quick,
         score_tile=divisor(tile * lanes, wanted.score_tile or at_once),
         threads=threads if wanted.threads else min(threads, tiles),
         wave=wanted.wave or demand.cells * demand.seeds,

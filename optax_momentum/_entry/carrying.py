@@ -19,7 +19,7 @@ from optax_momentum._search.halving import Rungs
 from optax_momentum._search.sheet import Sheet
 from optax_momentum._store.record import Record
 
-ROUNDING = ("tile", "seeds", "chunk", "loop", "convolutions", "scalars", "score_tile")
+ROUNDING = ("tile", "seeds", "chunk", "loop", "convolutions", "scalars", "quick", "score_tile")
 """The fields of a plan that set the bits."""
 
 

@@ -107,7 +107,8 @@ class Sheet:
             if own.any() and family not in self.population.plans:
                 gaps = np.diff(course.points[course.scored])
                 stride = int(gaps.max()) if gaps.size else course.last - course.first
-                demands[family] = Demand(int(own.sum(0).max()), int(own.any(0).sum()), stride)
+                cells, seeds = int(own.sum(0).max()), int(own.any(0).sum())
+                demands[family] = Demand(cells, seeds, course.last - course.first, stride)
         self.population.prepare(demands, earlier or {})
 
     def standings(self, cells: np.ndarray, status: int = COMPLETE) -> np.ndarray:
