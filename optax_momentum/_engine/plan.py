@@ -8,7 +8,7 @@ from optax_momentum._checks import whole_number
 from optax_momentum._engine.devices import Devices
 from optax_momentum._engine.steps import Steps, varying
 from optax_momentum._programs.arrays import count_bytes
-from optax_momentum._programs.program import walk
+from optax_momentum._programs.program import Program, walk
 from optax_momentum._programs.rewrites import scalars
 from optax_momentum._programs.work import Work, count_work
 
@@ -19,8 +19,9 @@ _PER_OPERATION = 1500  # The cost of launching any operation.
 _AMPLE, _ENOUGH = 20, 5  # A tile's own work, as a multiple of the work that each tile repeats.
 _SCORING_BYTES = 2**25
 _LEAST_SCALAR_TILE = 512  # Below this, the extra operations cost more than they save.
-# Compiling quickly saves about 2 ms an equation, and adds up to half to the time of the steps.
-_PER_COMPILED = 3 * 10**8
+# Compiling quickly takes a sixth of the time for each equation, but does not share out equal ones.
+# Its time for one equation is what the slower code loses over so much work.
+_QUICKER, _PER_COMPILED = 6, 2 * 10**8
 _CONVOLUTION = "conv_general_dilated"  # Under `vmap` it has groups, and then no fast kernel on CPU.
 # An accelerator moves about 10 MB in the few microseconds that a launch takes.
 _PER_LAUNCH = 10**7
@@ -135,7 +136,7 @@ def propose(steps: Steps, demand: Demand, devices: Devices, wanted: Plan) -> Pla
     tiles = math.ceil(cells / tile) * math.ceil(seeds / lanes)
     most = max(1, min(_CHUNK, int(_CHUNK_BYTES // (work.shared + tile * lanes * work.each + 1))))
     total = demand.cells * demand.seeds * demand.steps * (work.each + work.shared / tile)
-    is_short = total < _PER_COMPILED * len(list(walk(step.body)))
+    is_short = total < _quick_saving(step)
     return Plan(
         tile=tile,
         seeds=lanes,
@@ -159,6 +160,12 @@ def divisor(number: int, most: float) -> int:
 def evenly(count: int, most: float, multiple: int = 1) -> int:
     """The size of equal parts of `count`, of about `most` each and a multiple in number."""
     return math.ceil(count / (math.ceil(count / max(1, most) / multiple) * multiple))
+
+
+def _quick_saving(step: Program) -> float:
+    """The most work for which it pays to compile quickly."""
+    kinds = [(e.name, *(getattr(v.aval, "shape", ()) for v in e.invars)) for e in walk(step.body)]
+    return _PER_COMPILED * (_QUICKER * len(set(kinds)) - len(kinds))
 
 
 def _fit_cache(work: Work, cells: int, seeds: int, threads: int) -> tuple[int, int]:

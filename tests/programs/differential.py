@@ -10,8 +10,10 @@ from numpy.testing import assert_allclose
 from optax_momentum._programs import rewrites
 from optax_momentum._programs.program import trace
 
-# LLVM's optimizations take most of a small test's time, and no rewrite relies on them.
+# Compiling takes most of a small test's time, and no rewrite relies on how it is done.
 QUICK = {"xla_backend_optimization_level": 0}
+if jax.__version_info__ < (0, 11):
+    QUICK["xla_cpu_use_fusion_emitters"] = False
 
 
 def normal(*shapes):

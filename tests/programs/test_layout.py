@@ -107,12 +107,27 @@ def test_no_product_of_a_training_step_misses_the_fast_kernels():
         assert dot.params["dimension_numbers"][0][0] == (dot.invars[0].aval.ndim - 1,)
 
 
-def test_a_cell_has_the_same_bits_at_any_place_in_a_tile():
+@pytest.mark.parametrize("quick", [False, True])
+def test_a_cell_has_the_same_bits_at_any_place_in_a_tile(quick):
     *params, x = normal((20, 24), (24, 5), (40, 20))
     problem = om.Problem(network, params, data=(x, np.arange(40) % 5), batch_size=20)
     rates = np.geomspace(1e-3, 0.1, 37)
     forth, back = (
-        om.sweep(problem, {"learning_rate": r}, steps=40, plan=om.Plan(tile=19), devices="cpu")
+        om.sweep(
+            problem,
+            {"learning_rate": r},
+            steps=40,
+            plan=om.Plan(tile=19, quick=quick),
+            devices="cpu",
+        )
         for r in (rates, rates[::-1])
     )
     assert_array_equal(*(r.dataset["loss"].sel(learning_rate=rates) for r in (forth, back)))
+
+
+def test_a_loop_with_no_broadcast_keeps_its_bits():
+    x, y = normal((16, 32), (16, 32))
+    x[0, :5], y[0, :5] = [np.nan, np.inf, -np.inf, -0.0, 0.0], 0
+    got = jax.jit(functools.partial(rewrites.for_a_tile, lax.sub))(x, y)
+    assert_array_equal(got, x - y)
+    assert_array_equal(np.signbit(got[0, 1:]), np.signbit(x - y)[0, 1:])
