@@ -47,9 +47,9 @@ def choose(products: bool | None, equation: Equation) -> Replacement | None:
 def _pays(
     params: dict[str, Any],
     slides: list[Slide],
-    images: list,
-    kernel: list,
-    out: list,
+    images: list[int],
+    kernel: list[int],
+    out: list[int],
     itemsize: int,
 ) -> bool:
     """Whether a product is faster. A layer and the gradient of its weights get the same answer."""
@@ -106,16 +106,12 @@ def _as_product(
         sliced = windows.slice_taps(images.astype(out.dtype), slides)
         result = windows.total(x * weights[:, tap] for tap, x in enumerate(sliced))
     elif any(slide.spacing > 1 for slide in slides):
-        # Patches would be mostly holes, so multiply first.
-        parts = jnp.moveaxis(
-            dot(flat, images, (((2,), (2,)), by_group)), 3, 1
-        )  # goct, gnc… → gnot…
+        # Patches would be mostly holes, so multiply first: goct, gnc… → gnot…
+        parts = jnp.moveaxis(dot(flat, images, (((2,), (2,)), by_group)), 3, 1)
         result = windows.total(windows.read(parts, tap) for tap in windows.live_taps(slides))
-    else:
+    else:  # goct, gnct… → gno…
         patches = windows.read(images, windows.cross(tables))
-        result = dot(flat, patches, (((2, 3), (2, 3)), by_group)).swapaxes(
-            1, 2
-        )  # goct, gnct… → gno…
+        result = dot(flat, patches, (((2, 3), (2, 3)), by_group)).swapaxes(1, 2)
     return _place(result.swapaxes(0, 1).reshape([out.shape[axis] for axis in out_axes]), out_axes)
 
 

@@ -42,7 +42,12 @@ class _Held(NamedTuple):
 
 
 class _Choices(NamedTuple):
-    """What holds for every body of a program."""
+    """What holds for every body of a program.
+
+    Attributes:
+        known: The constants whose values can be read now.
+        bare: The ends of loops that need a broadcast.
+    """
 
     constants: dict[Var, _Held]
     known: set[Var]
@@ -63,9 +68,8 @@ def replay(program: Program, leaves: Arrays) -> Arrays:
             if outer in known:
                 constants[inner] = constants[outer]
                 known.add(inner)
-    scope = _Scope(
-        _Choices(constants, known, broadcasts.find_bare(body), choose_orders(body, known))
-    )
+    order = choose_orders(body, known)
+    scope = _Scope(_Choices(constants, known, broadcasts.find_bare(body), order))
     return list(map(scope.fetch, scope.run(body, list(map(_plain, leaves, body.invars)))))
 
 
@@ -143,6 +147,7 @@ class _Scope:
             axes = (equation.params["dimension"],)
             array = lax.iota(out.aval.dtype, out.aval.shape[axes[0]])
         elif all(names[0][axis] in names[1] for axis in long_axes(operands[0].shape)):
+            # Only the names of its axes change.
             axes = self._varies(operands[0])
             array = self.fetch(operands[0], axes)
             axes = tuple(names[1].index(names[0][axis]) for axis in axes)
@@ -255,14 +260,11 @@ class _Scope:
             return _Held(array, crossing(var.aval.shape, inner), var.aval.shape)
 
         def call(body: Body, places: list[int], *arrays: Array) -> Arrays:
-            scope = _Scope(self.choices)
-            results = scope.run(
-                body, list(map(hold, arrays, body.invars, (inside[p] for p in places)))
-            )
+            scope, inner = _Scope(self.choices), [inside[place] for place in places]
+            results = scope.run(body, list(map(hold, arrays, body.invars, inner)))
             is_test = equation.name == "while" and body is bodies[0]
-            return list(
-                map(scope.fetch, results, map(self.order, body.outvars if is_test else leaving))
-            )
+            orders = map(self.order, body.outvars if is_test else leaving)
+            return list(map(scope.fetch, results, orders))
 
         arrays = [self.fetch(x, crossing(x.shape, inside[p])) for p, x in enumerate(operands)]
         calls = [functools.partial(call, *pair) for pair in zip(bodies, given, strict=True)]
@@ -270,6 +272,7 @@ class _Scope:
 
 
 def _reshape(array: Array, sizes: Sequence[int]) -> Array:
+    """A reshape that the loop which computes `array` does not see."""
     return lax.reshape(lax.optimization_barrier(array), sizes)
 
 
