@@ -17,6 +17,7 @@ _OPEN: Any = None
 # Work is counted in bytes moved. The CPU's figures were fitted on the benchmark's workloads.
 _PER_OPERATION = 1500  # The cost of launching any operation.
 _AMPLE, _ENOUGH = 20, 5  # A tile's own work, as a multiple of the work that each tile repeats.
+_LEAST_STEP = 2**21  # A tile's work in one step, for the host's cost of each call to be light.
 _SCORING_BYTES = 2**25
 _LEAST_SCALAR_TILE = 512  # Below this, the extra operations cost more than they save.
 # Compiling quickly takes a sixth of the time for each equation, but does not share out equal ones.
@@ -175,7 +176,8 @@ def _fit_cache(work: Work, cells: int, seeds: int, threads: int) -> tuple[int, i
     launches = work.operations * _PER_OPERATION
     even = (work.shared + launches) / max(1, work.each)
     # Several tiles for each thread let diverged runs be packed away, if they are not too narrow.
-    tile = min(_AMPLE * even, max(_ENOUGH * even, cells * seeds / (4 * threads)))
+    ample = max(_AMPLE * even, _LEAST_STEP / max(1, work.each))
+    tile = min(ample, max(_ENOUGH * even, cells * seeds / (4 * threads)))
     if tile < 3:  # Without `vmap`, the program is simpler and compiles sooner.
         return 1, 1
     if tile < 2 * cells or seeds == 1:

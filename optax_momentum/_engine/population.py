@@ -380,7 +380,7 @@ class Population:
                 table.status[runs] = np.where(np.isfinite(judged).all(axis=0), COMPLETE, DIVERGED)
                 kept = np.concatenate([runs, *(held.runs for held in self.held)])
                 kept = kept[table.status[kept] != PENDING]
-                self._release(np.setdiff1d(kept, wanted := keep(kept)))
+                self._release(kept[~np.isin(kept, wanted := keep(kept))])
                 self.held += wave.hold(wanted)
             if target == wave.course.last or not pause:
                 self._wave = None
