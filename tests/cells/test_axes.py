@@ -255,6 +255,13 @@ def test_rival_optimizers_run_once_for_each_cell_that_they_can_tell_apart(listed
     assert_allclose(adam.params, om.train(regression(), adam.optimizer, steps=10).params, 1e-4)
 
 
+def test_the_winner_of_a_tie_between_rivals_is_kept():
+    rivals = {"z": lambda learning_rate: om.sgd_momentum(learning_rate, 0.5), "a": om.sgd_momentum}
+    grid = {"learning_rate": 0.5, "momentum": [0.9, 0.5, -0.2]}
+    result = om.sweep(bowl(), grid, steps=2, optimizer=rivals)
+    assert (result.best.params, result.steps_spent) == (0, 8)
+
+
 def test_a_budget_and_pruning_hold_across_shapes():
     def problem(size):
         return om.Problem(lambda p: jnp.mean((p - 1) ** 2) * size, np.zeros(size, np.float32))

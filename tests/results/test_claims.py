@@ -177,11 +177,10 @@ def test_an_axis_that_matters_only_away_from_the_winner_has_an_effect():
 
 
 @pytest.mark.parametrize("rates", [0.0, [0.01, 0.1]])
-@pytest.mark.parametrize("name", ["data"])
-def test_a_nan_label_is_named(name, rates):
+def test_a_nan_label_is_named(rates):
     spoiled = (X, np.where(np.arange(len(Y)) == 17, np.nan, Y).astype(np.float32))
-    result = sweep(regression(**{"eval_data": (X, Y), name: spoiled}), rates, 0.9, 40)
-    assert f" {name}[1] is nan in row 17" in result.findings["no_winner"].text
+    result = sweep(regression(data=spoiled, eval_data=(X, Y)), rates, 0.9, 40)
+    assert " data[1] is nan in row 17" in result.findings["no_winner"].text
     assert result.findings["no_winner"].next_step.startswith("Remove or fill in")
     with pytest.raises(RuntimeError, match="row 17"):
         _ = result.best
