@@ -10,7 +10,7 @@ from optax_momentum._engine.steps import Steps, varying
 from optax_momentum._programs.arrays import count_bytes
 from optax_momentum._programs.program import Program, walk
 from optax_momentum._programs.rewrites import scalars
-from optax_momentum._programs.work import Work, count_work
+from optax_momentum._programs.work import Work, count_scattered, count_work
 
 _OPEN: Any = None
 
@@ -23,6 +23,7 @@ _LEAST_SCALAR_TILE = 512  # Below this, the extra operations cost more than they
 # Compiling quickly takes a sixth of the time for each equation, but does not share out equal ones.
 # Its time for one equation is what the slower code loses over so much work.
 _QUICKER, _PER_COMPILED = 6, 2 * 10**8
+_PER_SCATTERED = 2 * 10**5  # That code launches several operations for each row that it scatters.
 _CONVOLUTION = "conv_general_dilated"  # Under `vmap` it has groups, and then no fast kernel on CPU.
 # An accelerator moves about 10 MB in the few microseconds that a launch takes.
 _PER_LAUNCH = 10**7
@@ -136,8 +137,8 @@ def propose(steps: Steps, demand: Demand, devices: Devices, wanted: Plan) -> Pla
     at_once = tile * lanes if chunked else fitting
     tiles = math.ceil(cells / tile) * math.ceil(seeds / lanes)
     most = max(1, min(_CHUNK, int(_CHUNK_BYTES // (work.shared + tile * lanes * work.each + 1))))
-    total = demand.cells * demand.seeds * demand.steps * (work.each + work.shared / tile)
-    is_short = total < _quick_saving(step)
+    slowed = work.each + work.shared / tile + _PER_SCATTERED * count_scattered(step.body)
+    is_short = demand.cells * demand.seeds * demand.steps * slowed < _quick_saving(step)
     return Plan(
         tile=tile,
         seeds=lanes,

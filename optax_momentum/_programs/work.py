@@ -51,6 +51,16 @@ def count_work(body: Body, varying: set[Var] | None = None) -> Work:
     return Work(operations, shared, each)
 
 
+def count_scattered(body: Body) -> int:
+    """How many rows or elements it scatters."""
+    count = 0
+    for equation in body.equations:
+        count += equation.params.get("length", 1) * sum(map(count_scattered, equation.bodies))
+        if "scatter" in equation.name:
+            count += equation.invars[equation.name.startswith("scatter")].aval.size
+    return count
+
+
 def count_multiplies(equation: Equation) -> int:
     """The multiply-adds of a matrix product or a convolution."""
     (left, right), out = (var.aval for var in equation.invars), equation.outvars[0].aval

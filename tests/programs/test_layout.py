@@ -131,3 +131,10 @@ def test_a_loop_with_no_broadcast_keeps_its_bits():
     got = jax.jit(functools.partial(rewrites.for_a_tile, lax.sub))(x, y)
     assert_array_equal(got, x - y)
     assert_array_equal(np.signbit(got[0, 1:]), np.signbit(x - y)[0, 1:])
+
+
+@pytest.mark.parametrize(("steps", "quick"), [(10, True), (10**9, False)])
+def test_only_a_short_sweep_is_compiled_quickly(steps, quick):
+    problem = om.Problem(lambda theta: theta**2, 1.0)
+    result = om.sweep(problem, {"learning_rate": [50.0, 99.0]}, steps=steps, devices="cpu")
+    assert result.plan.quick == quick

@@ -28,8 +28,8 @@ LOSSES = {
 def test_scalars_match_arrays(name):
     function, at = jax.value_and_grad(LOSSES[name]), np.float32([0.7, -1.3, 0.4])
     traced = trace(function, at)
-    assert scalars.suits(traced.jaxpr)
-    ours = jax.jit(lambda p: list(map(scalars.join, scalars.call(traced, traced.consts, p))))(at)
+    assert scalars.suits(traced)
+    ours = jax.jit(lambda p: list(map(scalars.join, scalars.call(traced, p))))(at)
     for got, expected in zip(ours, jax.jit(function)(at), strict=True):
         assert_allclose(got, expected, rtol=1e-5, atol=1e-6)
 

@@ -10,11 +10,13 @@ from typing import Any
 import jax
 
 from optax_momentum._programs.arrays import PyTree
-from optax_momentum._programs.program import Equation, Program, trace, walk
+from optax_momentum._programs.program import Equation, Program, trace
 from optax_momentum._programs.rewrites import convolution, indexing, layout, logarithm, pooling
 from optax_momentum._programs.rewrites.splice import Replacement, splice
+from optax_momentum._programs.work import count_work
 
-_MOST_TINY = 64  # With arrays no larger, XLA may compile a whole loop as one kernel.
+# Bytes for each operation. XLA may compile a loop of smaller ones as one kernel, if it is let be.
+_MOST_TINY = 256
 
 TILE_OPTIONS = (
     {"xla_disable_hlo_passes": "cse_barrier_expander,small-while-loop-hoisting"}
@@ -54,8 +56,8 @@ def with_products(program: Program) -> Program:
 
 def is_large(program: Program, runs: int) -> bool:
     """Whether `for_a_tile` is worthwhile for so many runs of `program`."""
-    avals = (var.aval for equation in walk(program.body) for var in equation.outvars)
-    return runs * max((getattr(aval, "size", 0) for aval in avals), default=0) > _MOST_TINY
+    work = count_work(program.body)
+    return runs * work.each > _MOST_TINY * work.operations
 
 
 def for_a_tile(function: Callable[..., Any], *args: PyTree) -> PyTree:
