@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN = $(VENV)/bin
 
-.PHONY: demo test lint bench
+.PHONY: demo test lint docs bench
 
 demo: $(VENV)/.demo
 	$(BIN)/python examples/digits.py
@@ -14,6 +14,10 @@ lint: $(VENV)/.lint
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+docs: $(VENV)/.docs
+	$(BIN)/mkdocs build
 
 # For some of it: make bench ONLY=quick, or ONLY="sweeps resnet", or ONLY="om resnet" for our side.
 # AGAINST=folder also times the checkout in that folder, and REPEATS=1 times everything once.
