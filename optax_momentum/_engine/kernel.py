@@ -52,7 +52,7 @@ class Span(NamedTuple):
     """The steps of one call. They are arguments, so that one program serves all segments.
 
     Attributes:
-        bounds: The first step, the step to stop at, the block's first, and the run's last.
+        bounds: The first step, the step to stop at, the block's first, and the wave's target.
         slots: For each step and one more, which of the call's points it counts towards.
         windows: For each step, how many count towards that point.
     """
@@ -120,7 +120,7 @@ def advance(
     step: Program, form: Form, rows: Rows, local: Local, shared: Arrays, data: PyTree, span: Span
 ) -> tuple[Rows, Report]:
     """Takes the steps of a span."""
-    start, stop, block_start, last_step = span.bounds
+    start, stop, block_start, target = span.bounds
     period, width = form.chunk or CHECK_PERIOD, form.lanes * form.cells
     own = jax.tree.map(functools.partial(_enter, form, FOR_A_RUN), local.own)
     seeds, block = jax.tree.map(lambda x: x if form.lanes > 1 else x[0], (local.seeds, local.given))
@@ -153,7 +153,7 @@ def advance(
             carry = jax.lax.fori_loop(count, end, one_step, carry)
         else:
             carry = one_step(count, carry)
-        due = (ended == 0) & ((end % period == 0) | (end == last_step))
+        due = (ended == 0) & ((end % period == 0) | (end == target))
         return end, jnp.where(due & ~_finite(form, carry[0]), end, ended), carry
 
     curves = {

@@ -286,7 +286,7 @@ class Population:
             end = end // period * period if end // period * period > wave.step else end
             began, start = time.perf_counter(), wave.step
             with uninterrupted():
-                self._flight.append(wave.advance(min(end, stop, block_end, target)))
+                self._flight.append(wave.advance(min(end, stop, block_end, target), target))
             if wave.step == block_end < target:  # The next block is read while the devices work.
                 ahead = read()
             self._land(devices.chunked)

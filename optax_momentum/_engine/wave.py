@@ -102,10 +102,13 @@ class Wave:
             if seeds.tobytes() not in self._block:
                 self._block[seeds.tobytes()] = self._by_lane(seeds, blocks.__getitem__)
 
-    def advance(self, stop: int) -> Segment:
-        """Sends every tile on to the step `stop` of its block, without waiting for any."""
+    def advance(self, stop: int, target: int) -> Segment:
+        """Sends every tile on to the step `stop` of its block, without waiting for any.
+
+        Runs are also checked for divergence at `target`, where they will be scored.
+        """
         call, devices = self.compiled.advance(self._rows), self._devices
-        spans, passed = zip(*self._spans(stop), strict=True)
+        spans, passed = zip(*self._spans(stop, target), strict=True)
         data = self.compiled.family.first.scoring.batches.data
         whole, spans = devices.share_once((call.merged.shared, data)), devices.share(spans)
         program = call.compiled.result()
@@ -221,7 +224,7 @@ class Wave:
             live = (places < limits[lane, None]) & (lane == real)[:, None]
             yield order[np.minimum(places, limits[lane, None] - 1).ravel()], np.flatnonzero(live)
 
-    def _spans(self, stop: int) -> Iterator[tuple[Span, slice]]:
+    def _spans(self, stop: int, target: int) -> Iterator[tuple[Span, slice]]:
         """The calls that lead to `stop`, and the points that each passes."""
         compiled, course, start = self.compiled, self.course, self.step
         size, period = compiled.span_steps(self._rows), compiled.plan.chunk or CHECK_PERIOD
@@ -234,7 +237,7 @@ class Wave:
                 stop, start + size, points[min(slots[0] + compiled.points, len(points)) - 1] + 1
             )
             end = min(end, (start // period + 1) * period) if compiled.plan.chunk else end
-            bounds = np.array([start, end, self._block_start, course.last], np.int32)
+            bounds = np.array([start, end, self._block_start, target], np.int32)
             relative = np.minimum(slots - slots[0], compiled.points).astype(np.int32)
             yield Span(bounds, relative, windows[slots]), slice(slots[0], slots[end - start])
             start = int(end)
