@@ -1,5 +1,6 @@
 """A problem and any Optax optimizer, as a training step."""
 
+import inspect
 import logging
 from collections.abc import Callable
 from typing import Any
@@ -19,7 +20,7 @@ def descent(objective: Objective, tx: optax.GradientTransformation) -> Staged:
     Where users get other parameters than are trained, it holds the latter as `"masters"` instead:
     for half precision, for lookahead, and for schedule-free optimizers.
     """
-    tx, problem = optax.with_extra_args_support(tx), objective.problem
+    problem = objective.problem
 
     def begin(origin: State) -> State:
         parameters = objective.parameters
@@ -133,8 +134,12 @@ def _each(function: Callable[..., PyTree], masters: PyTree, *rest: PyTree) -> Py
 def _with_those_taken(update: Callable[..., Any], args: PyTree, offered: dict[str, Any]) -> Any:
     """Calls `update` without the keywords that it refuses.
 
-    A chain takes any keyword and hands it on, so only the call can tell which they are.
+    A chain takes any keyword and hands it on, so only the call can tell which they are. Nor does
+    its class tell: `MultiSteps` hands keywords on, but does not say so.
     """
+    parameters = inspect.signature(update).parameters
+    if not any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values()):
+        offered = {name: offered[name] for name in list(parameters)[len(args) :] if name in offered}
     try:
         return update(*args, **offered)
     except TypeError as error:

@@ -1,6 +1,7 @@
 """Between users' pytrees and the flat lists of plain arrays that the engine moves about."""
 
 import dataclasses
+import enum
 import functools
 import types
 from collections.abc import Iterator, Sequence
@@ -53,7 +54,7 @@ class Layout:
                 elif is_array(leaf) or isinstance(leaf, numbers):
                     slots.append(Slot(name, path, jnp.result_type(leaf)))
                 else:
-                    _check_setting(name, leaf, floats_hide=bool(numbers))
+                    _check_setting(name, leaf, numbers_hide=bool(numbers))
                     slots.append(Slot(name, path, None, leaf))
         return cls(jax.tree.structure(tree), tuple(slots))
 
@@ -139,9 +140,13 @@ def _as_array(slot: Slot, leaf: Any) -> Array:
     return array.astype(slot.dtype, copy=False)
 
 
-def _check_setting(name: str, leaf: Any, floats_hide: bool) -> None:
+def _check_setting(name: str, leaf: Any, numbers_hide: bool) -> None:
     """What JAX cannot see into passes through, so it must hold nothing that should change."""
-    if any(hasattr(x, "__array__") or (floats_hide and type(x) is float) for x in _contents(leaf)):
+    # A function's own integers, such as which arguments it differentiates, are no parameters.
+    numbers = (float, complex) if callable(leaf) else (float, complex, int)
+    if any(
+        hasattr(x, "__array__") or (numbers_hide and type(x) in numbers) for x in _contents(leaf)
+    ):
         raise TypeError(
             f"{name} is a {type(leaf).__name__} that holds numbers, but JAX does not know it as an "
             "array or a pytree, so they would never change. Make it a NumPy array, a dict or a "
@@ -151,7 +156,7 @@ def _check_setting(name: str, leaf: Any, floats_hide: bool) -> None:
 
 
 def _contents(value: Any, depth: int = 5) -> Iterator[Any]:
-    if isinstance(value, type | types.ModuleType | types.FunctionType) or not depth:
+    if isinstance(value, type | types.ModuleType | types.FunctionType | enum.Enum) or not depth:
         return
     yield value
     inner = [getattr(value, name, None) for name in getattr(type(value), "__slots__", ())]

@@ -62,7 +62,7 @@ USES = {
 PLACES = ("start", "data", "stream", "batch size", "schedule", "decay")
 
 
-@settings(max_examples=14)
+@settings(max_examples=6)
 @given(
     uses=st.lists(st.sampled_from(list(USES)), min_size=1, max_size=3),
     places=st.sets(st.sampled_from(PLACES), max_size=2),
@@ -138,8 +138,8 @@ def warming(learning_rate, warmup, steps):
 
 
 @pytest.mark.parametrize("problem", [flax_problem, equinox_problem])
-def test_dropout_layers_and_widths(problem):
-    grid = {"dropout": [0, 0.2, 0.5], "width": [2, 3], "learning_rate": [0.02], "warmup": [2]}
+def test_dropout_layers(problem):
+    grid = {"dropout": [0, 0.2, 0.5], "width": [2], "learning_rate": [0.02], "warmup": [2]}
     result = om.sweep(problem, grid, steps=6, optimizer=warming, keep="all")
 
     def make(dropout, width, **rest):

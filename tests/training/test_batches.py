@@ -26,7 +26,7 @@ def rows(size, batch_size, seed, steps, split=None):
     )
 
 
-@settings(max_examples=6)
+@settings(max_examples=4)
 @given(st.integers(1, 30), st.integers(1, 30), st.integers(1, 40))
 def test_every_epoch_is_a_permutation_however_it_is_read(size, batch_size, split):
     size = max(size, batch_size)

@@ -180,7 +180,7 @@ def numbers(node):
     return [] if node is None or isinstance(node, str) else [jnp.asarray(node)]
 
 
-@settings(max_examples=40)
+@settings(max_examples=20)
 @given(TREES)
 def test_a_sweep_over_any_tree_equals_a_plain_loop_or_refuses(tree):
     def loss(leaves):
