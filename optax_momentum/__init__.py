@@ -2,6 +2,7 @@
 
 from optax_momentum import theory
 from optax_momentum._cells.grid import momentum_range
+from optax_momentum._cells.space import sample
 from optax_momentum._engine.plan import Plan
 from optax_momentum._entry.paths import plot_paths
 from optax_momentum._entry.sweep import sweep
@@ -37,6 +38,7 @@ __all__ = [
     "load",
     "momentum_range",
     "plot_paths",
+    "sample",
     "sgd_momentum",
     "sweep",
     "theory",

@@ -1,117 +1,188 @@
-"""`tune`: a good learning rate and momentum with no grid, from a few small sweeps."""
+"""`tune`: good values for the learning rate, the momentum and any other axis, with no grid."""
 
-import math
-from collections.abc import Iterable, Sequence
+import contextlib
+import functools
+import os
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
 
 from optax_momentum._cells.families import Catalogue
+from optax_momentum._cells.grid import EFFECTIVE, plain
 from optax_momentum._cells.recipe import Factory, Recipe, Subject
+from optax_momentum._cells.space import Range, read_space
+from optax_momentum._cells.variants import Variant, naming
 from optax_momentum._checks import check_seed, whole_number
 from optax_momentum._engine.devices import Devices, without_mesh
 from optax_momentum._engine.plan import Plan
 from optax_momentum._engine.population import Population
-from optax_momentum._entry.arguments import Mode, check_mode
-from optax_momentum._entry.collect import Collector, check_names
+from optax_momentum._entry.arguments import Mode, check_amount, check_mode, read_length
+from optax_momentum._entry.collect import check_names
+from optax_momentum._entry.logbook import Logbook
+from optax_momentum._entry.points import choose_points
 from optax_momentum._entry.watch import Watch
-from optax_momentum._results.concat import concat
-from optax_momentum._results.result import Result
 from optax_momentum._results.tuning import Tuning
-from optax_momentum._search.pattern import Search, as_cell
-from optax_momentum._search.sheet import DEFAULT_POINTS, Goal, Sheet, Timeline, spaced
-from optax_momentum._search.stages import Cell, back_off, explore, first_guess, probe
+from optax_momentum._search.ledger import CHECKS, FINALISTS, PROBES, TRIALS, Ledger
+from optax_momentum._search.sheet import DEFAULT_POINTS, Goal, Timeline, spaced
+from optax_momentum._search.stages import Final, search
+from optax_momentum._search.terrain import MOMENTUM, RATE, Terrain
+from optax_momentum._store.folder import Folder
+from optax_momentum._training.curvature import Surface
 from optax_momentum._training.problem import Problem
 
 _LEAST_BUDGET = 10
-_PROBE_SHARE, _FINAL_SHARE = 0.1, 0.47  # Of the budget.
+_TRIAL_POINTS, _TAIL_SHARE = 40, 0.125  # A noisy trial is scored at this share of its points.
 
 
 @without_mesh()
 def tune(
     problem: Subject | Factory,
     *,
-    steps: int,
+    steps: int | None = None,
+    epochs: float | None = None,
+    space: Mapping[str, Any] | None = None,
     budget: int = 60,
     seed: int = 0,
     optimizer: Factory | None = None,
     metric: str = "loss",
     mode: Mode | None = None,
+    start: Tuning | None = None,
+    callback: Callable[[Tuning], object] | None = None,
+    checkpoint: str | os.PathLike[str] | None = None,
+    checkpoint_every: float = 60,
     devices: Any = None,
     memory: float | None = None,
     progress: bool | None = None,
 ) -> Tuning:
-    """Finds a good `learning_rate` and `momentum` for `problem`, with no grid to guess.
+    """Finds good values for `learning_rate`, `momentum` and the axes of `space`.
 
-    It finds a range from the curvature and short probes, searches it, and picks among the
-    finalists on fresh seeds, so that a lucky run does not win. Plain SGD is always a finalist.
+    Short probes find the scale of the learning rate. Batches of trials then follow a model of the
+    scores so far. The best run again on fresh seeds, so that a lucky run does not win, and the best
+    cell without momentum is always among them.
 
     Args:
-        problem: What to train.
+        problem: A `Problem`, or a function of axes that returns a `Problem` or a `Training`.
         steps: The length of a run.
+        epochs: Its length in passes over the data, in the place of `steps`.
+        space: Further axes, each a list, a SciPy distribution or one value. `learning_rate` and
+            `momentum` are searched if a function takes them, and need no entry.
         budget: The most to spend, in full-length runs. It is at least 10.
         seed: The seed of the search, from which the fresh ones are drawn.
-        optimizer: A function of `learning_rate` and `momentum` that returns a transformation.
-        metric: As for `sweep`, and so are `mode`, `devices`, `memory` and `progress`.
+        optimizer: A function of axes that returns any Optax transformation, such as `optax.adam`.
+            By default it is `sgd_momentum`.
+        metric: The score that picks the winner: `"loss"`, or a name from `evaluate`.
+        mode: Whether the `"min"` or the `"max"` wins. Any metric but the loss needs it.
+        start: An earlier tuning to carry on. What it spent counts towards `budget`.
+        callback: Called between segments with the tuning so far. A true return ends the search.
+        checkpoint: A folder from which the same call, or one with a larger budget, carries on.
+        checkpoint_every: The seconds between checkpoints.
+        devices: As for `sweep`, and so are `memory` and `progress`.
+
+    Example:
+        >>> problem = om.Problem(lambda p: p[0] ** 2 + 100 * p[1] ** 2, np.ones(2))
+        >>> tuned = om.tune(problem, steps=100, space={"nesterov": [False, True]}, budget=30)
+        >>> list(tuned.best.hyperparams), tuned.best.loss < 1e-6
+        (['learning_rate', 'momentum', 'nesterov'], True)
     """
-    steps, seed = whole_number("steps", steps, 1), check_seed("seed", seed)
-    budget, goal = (
-        whole_number("budget", budget, _LEAST_BUDGET),
-        Goal(metric, check_mode(metric, mode)),
-    )
-    recipe, watch = Recipe(problem, optimizer, steps), Watch(None, progress)
-    fresh = (
-        (seed + 1 + np.random.default_rng(seed).choice(2**31, budget, replace=False)) % 2**32
-    ).tolist()
-    catalogue = Catalogue(recipe, [seed])
-    variant = catalogue.place(recipe.read({"learning_rate": 0.1, "momentum": 0.9}))[0].variant
-    check_names(variant, ["learning_rate", "momentum"], metric, False, False)
-    source, found = variant.staged.source, []
-    guess = first_guess(source, seed) if isinstance(source, Problem) else 0.1
+    recipe = Recipe(problem, optimizer, *read_length(steps, epochs))
+    if recipe.rivals:
+        raise TypeError("tune takes one optimizer, not a dict. Tune each in a call of its own.")
+    if not isinstance(start, Tuning | None):
+        raise TypeError(f"start must be a result of om.tune, but is a {type(start).__name__}.")
+    if memory is not None:
+        check_amount("memory", memory, "bytes, such as 2e9")
+    check_amount("checkpoint_every", checkpoint_every, "seconds")
+    budget, seed = whole_number("budget", budget, _LEAST_BUDGET), check_seed("seed", seed)
+    goal, ranges = Goal(metric, check_mode(metric, mode)), {} if space is None else read_space(space)
+    watch, where = Watch(callback, progress, checkpoint_every), Devices(devices)
 
-    with Population(Devices(devices), Plan(), memory, metric, DEFAULT_POINTS) as population:
-        collectors: dict[Sheet, Collector] = {}
-        results: dict[Sheet, Result] = {}
+    # Runs begin with the last seed, and the fresh ones decide which cells can share a program.
+    catalogue = Catalogue(recipe, [*Final.within(budget, True).fresh_seeds(seed), seed])
+    free = _free_axes(catalogue, ranges)
+    terrain = Terrain(free, ranges)
+    # Errors in any choice come before training, and programs are merged before they are compiled.
+    outline = catalogue.place(recipe.read(terrain.distinct(terrain.outline())))
+    variants = [group.variant for group in outline]
+    for variant in variants:
+        check_names(variant, [*free, *ranges], metric, False, False)
+    longest = max(variant.steps for variant in variants)
+    terrain = Terrain(free, ranges, min(variant.steps for variant in variants))
+    final = Final.within(budget, any(variant.depends_on_seed for variant in variants))
+    # Each score would read such a stream again.
+    pausable = not any(variant.scoring.rereads for variant in variants)
+    timelines = _timelines(variants, budget, pausable, bool(epochs))
+    options = {
+        "steps": recipe.steps,
+        "epochs": recipe.epochs,
+        "seed": seed,
+        "metric or mode": list(goal),
+        "space": [free, [[name, axis.describe()] for name, axis in ranges.items()]],
+    }
 
-        def run(cells: Iterable[Cell], steps: int, seeds: Sequence[int], scored: int = 0) -> Sheet:
-            grid = recipe.read(list(cells))
-            timeline = Timeline(spaced(0, steps, DEFAULT_POINTS), scored, last=steps)
-            sheet = Sheet(population, grid, catalogue.place(grid), list(seeds), timeline, goal)
-            collectors[sheet] = Collector(sheet, recipe, seeded=True)
-            sheet.prepare()
-            population.advance(sheet.order, sheet.keep_best)
-            results[sheet] = collectors[sheet].result(population.held)
-            return sheet
+    with contextlib.ExitStack() as stack:
+        folder = None if checkpoint is None else Folder(checkpoint)
+        with where.together():
+            if folder and where.leader:
+                stack.enter_context(folder)
+        stored = folder and folder.read()
+        population = stack.enter_context(Population(where, Plan(), memory, metric, DEFAULT_POINTS))
+        ledger = Ledger(population, catalogue, terrain, timelines, goal, longest, budget * longest)
+        logbook = Logbook(ledger, options)
+        if record := stored or (start and start._record):
+            logbook.restore(record, stored and checkpoint, final)
 
         def work() -> None:
-            probes, rate = probe(run, guess, steps, seed, _PROBE_SHARE * budget * steps)
-            lucky, table = variant.depends_on_seed, population.table
-            # Finalists differ by less than their luck does, so seeds do more good than places.
-            places = max(2, round(math.sqrt(_FINAL_SHARE * budget / 1.75))) if lucky else 2
-            seeds = int(_FINAL_SHARE * budget / places) if lucky else 1
-            short = max(min(steps // 5, 10), steps // 30) if lucky else 0
-            left = budget * steps - table.spent
-            search = Search(rate, steps, (left - places * seeds * (short + steps)) // steps, lucky)
-            trials = explore(
-                run, search, variant.noisy and not variant.scoring.rereads, steps, seed
-            )
-            cells, checks = list(map(as_cell, search.finalists(places))), []
-            if short:  # Finding lower rates for the finalists may cost the final two of its seeds.
-                allowance = budget * steps - table.spent - places * max(2, seeds - 2) * steps
-                checks, cells = back_off(run, cells, short, fresh[:seeds], allowance)
-            left = budget * steps - table.spent
-            finalists, _ = back_off(
-                run, cells, steps, fresh[: min(seeds, left // (len(cells) * steps))], left
-            )
-            found.extend(
-                concat([results[s] for s in x]) if x else None
-                for x in (probes, trials, checks, finalists)
-            )
+            search(ledger, seed, final, pausable, functools.partial(_diagnose, variants[0], seed))
 
-        tuned: Tuning = watch.run(
-            population,
-            work,
-            lambda _: found and Tuning(*found, budget * steps),
-            total=budget * steps,
+        def save(tuning: Tuning) -> None:
+            with where.together():
+                if folder and where.leader:
+                    folder.write(tuning._record)
+
+        return watch.run(population, work, logbook.tuning, save if folder else None, ledger.left)
+
+
+def _free_axes(catalogue: Catalogue, ranges: Mapping[str, Range]) -> list[str]:
+    """Those of the learning rate and the momentum that a function takes and the space lacks."""
+    recipe, usual = catalogue.recipe, {RATE: 0.01, MOMENTUM: 0.0}
+    values = {name: plain(axis.at(np.array([0.5]))[0]) for name, axis in ranges.items()}
+    offered = [name for name in usual if name not in ranges]
+    if EFFECTIVE in ranges and RATE in offered:
+        offered.remove(RATE)
+    free = recipe.taken(recipe.subject, offered)
+    values |= {name: usual[name] for name in free}
+    if EFFECTIVE not in ranges:
+        recipe.check_names(list(values), None)
+    with naming(values):
+        taken = catalogue.tracer.taken(usual | values, catalogue.tracer.is_optimized(values))
+    free = [name for name in offered if name in taken]
+    if not free and not ranges:
+        raise ValueError(
+            "There is nothing to tune: no function takes learning_rate or momentum. Name an "
+            "argument so, or give the axes as space=."
         )
-        return tuned
+    return free
+
+
+def _timelines(
+    variants: list[Variant], budget: int, pausable: bool, in_epochs: bool
+) -> dict[str, Timeline]:
+    shortest = min(variant.steps for variant in variants)
+    short = max(1, shortest // 16, min(shortest // 8, 10))
+    brief = Timeline(spaced(0, short, DEFAULT_POINTS), 0, last=short)
+    final = choose_points(variants, budget, DEFAULT_POINTS, False, False, in_epochs, None)
+    trial = choose_points(variants, budget, _TRIAL_POINTS, False, False, in_epochs, None)
+    if pausable and any(variant.noisy for variant in variants):
+        trial = trial._replace(scored=int(_TAIL_SHARE * len(trial.points)))
+    return {PROBES: brief, TRIALS: trial, CHECKS: brief, FINALISTS: final}
+
+
+def _diagnose(variant: Variant, seed: int) -> None:
+    """Raises an error if the loss or its gradient is not finite at the start, or it is flat."""
+    problem = variant.staged.source
+    if isinstance(problem, Problem) and not Surface(problem, seed, batches=4).slope.any():
+        raise ValueError(
+            "The loss is flat at the starting point: its gradient is 0, so no learning rate would "
+            "move it. Start elsewhere, or check that the loss depends on params."
+        )

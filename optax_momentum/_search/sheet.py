@@ -10,6 +10,7 @@ import numpy as np
 from optax_momentum._cells.families import Family, Placed
 from optax_momentum._cells.grid import Cells
 from optax_momentum._cells.recipe import steps_per_epoch
+from optax_momentum._cells.variants import Variant
 from optax_momentum._engine.plan import Demand, Plan
 from optax_momentum._engine.population import Population
 from optax_momentum._engine.table import COMPLETE, PENDING, Course
@@ -71,21 +72,37 @@ class Sheet:
         goal: Goal,
     ) -> None:
         self.population, self.table = population, population.table
-        self.cells, self.seeds, self.timeline, self.goal = cells, seeds, timeline, goal
-        self.variants = [group.variant for group in placed]
-        self.families = [group.family for group in placed]
-        self.runs = np.zeros((cells.size, len(seeds)), int)
-        self.variant = np.zeros(cells.size, np.int32)
-        courses = {family: self._course(family) for family in dict.fromkeys(self.families)}
-        for family, course in courses.items():
-            groups = [(i, group) for i, group in enumerate(placed) if group.family is family]
-            members = np.concatenate([group.members for _, group in groups])
-            own = np.concatenate([group.cells for _, group in groups])
-            self.runs[own] = population.add(family, course, members, seeds)
-            for index, group in groups:
-                self.runs[group.twins] = self.runs[group.cells[group.twin_of]]
-                self.variant[group.cells] = self.variant[group.twins] = index
-        self.distinct = np.sort(np.concatenate([group.cells for group in placed]))
+        self.seeds, self.timeline, self.goal = seeds, timeline, goal
+        self.variants: list[Variant] = []
+        self.families: list[Family] = []
+        self.runs = np.zeros((0, len(seeds)), int)
+        self.variant, self.distinct = np.zeros(0, np.int32), np.zeros(0, int)
+        self._courses: dict[Family, Course] = {}
+        self.extend(cells, placed)
+
+    def extend(self, cells: Cells, placed: Sequence[Placed]) -> None:
+        """`cells` are those that it has and then new ones, which `placed` numbers from 0."""
+        known, courses = len(self.runs), self._courses
+        runs = np.zeros((cells.size - known, len(self.seeds)), int)
+        variant = np.zeros(len(runs), np.int32)
+        numbers = {seen: number for number, seen in enumerate(self.variants)}
+        for group in placed:
+            if numbers.setdefault(group.variant, len(numbers)) == len(self.variants):
+                self.variants.append(group.variant)
+                self.families.append(group.family)
+        for family in dict.fromkeys(group.family for group in placed):
+            course = courses.setdefault(family, self._course(family))
+            groups = [group for group in placed if group.family is family]
+            members = np.concatenate([group.members for group in groups])
+            own = np.concatenate([group.cells for group in groups])
+            runs[own] = self.population.add(family, course, members, self.seeds)
+            for group in groups:
+                runs[group.twins] = runs[group.cells[group.twin_of]]
+                variant[group.cells] = variant[group.twins] = numbers[group.variant]
+        self.cells, self.runs = cells, np.concatenate([self.runs, runs]) if known else runs
+        self.variant = np.append(self.variant, variant)
+        distinct = np.sort(np.concatenate([group.cells for group in placed]))
+        self.distinct = np.append(self.distinct, known + distinct)
         self.cell_of = np.full(len(self.table), -1)
         self.cell_of[self.runs[self.distinct]] = self.distinct[:, None]
         self.courses = [courses[family] for family in self.families]

@@ -1,113 +1,89 @@
-"""The stages of `tune`, each made of a few small sheets."""
+"""`tune`'s search from start to end: probes, trials, checks and a final on fresh seeds.
 
-import itertools
+Each step is decided from what the ledger holds, so a search that is given an earlier ledger goes
+on as if it had never stopped.
+"""
+
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
-from optax_momentum._engine.table import COMPLETE, DIVERGED
-from optax_momentum._search.pattern import Search, as_cell
-from optax_momentum._search.ranking import badness
-from optax_momentum._search.sheet import DEFAULT_POINTS, Sheet
-from optax_momentum._training.curvature import Surface
-from optax_momentum._training.problem import Problem
+from optax_momentum._engine.table import DIVERGED
+from optax_momentum._search import probes, proposals, trials
+from optax_momentum._search.ledger import CHECKS, FINALISTS, TRIALS, Ledger
 
-Runner = Callable[..., Sheet]
-"""Adds cells to the population, and runs them for `steps` on `seeds`."""
-Cell = dict[str, float]
-
-_PROBE_SPAN = 4  # In powers of ten, around the first guess.
-_PROBES = np.arange(-_PROBE_SPAN / 2, _PROBE_SPAN / 2, 0.5)
-_TAIL_SHARE = 0.12
+_FINAL_SHARE = 0.3  # Of the budget.
+_MOST_PLACES, _MOST_SEEDS, _CHECKED_SEEDS = 6, 8, 4
 _MOST_HALVINGS = 16
 
 
-def first_guess(problem: Problem, seed: int) -> float:
-    """A learning rate of about the right size, whatever the scale of the loss."""
-    surface = Surface(problem, seed, batches=4)
-    slope = float(np.linalg.norm(surface.slope))
-    if slope == 0:
-        raise ValueError(
-            "The loss is flat at the starting point: its gradient is 0, so no learning rate would "
-            "move it. Start elsewhere, or check that the loss depends on params."
-        )
-    try:
-        curvature = surface.curvature(tolerance=0.01)
-    except FloatingPointError:
-        curvature = 0
-    # Where the loss hardly curves upwards, a step of the parameters' own size is the only scale.
-    by_size = (float(np.linalg.norm(surface.position)) or 1) / slope
-    return 1 / curvature if curvature * by_size > 1e-6 else by_size / 10
+class Final(NamedTuple):
+    """How many cells the final has room for, on how many seeds."""
+
+    places: int
+    seeds: int
+
+    @classmethod
+    def within(cls, budget: int, lucky: bool) -> "Final":
+        """Finalists differ by less than their luck does, so seeds do more good than places."""
+        if not lucky:
+            return cls(2, 1)
+        places = min(_MOST_PLACES, max(2, int(math.sqrt(_FINAL_SHARE * budget))))
+        return cls(places, min(_MOST_SEEDS, max(2, int(_FINAL_SHARE * budget / places))))
+
+    def fresh_seeds(self, seed: int) -> list[int]:
+        """Enough for the checks, and for a final after the trials have taken one."""
+        offsets = np.random.default_rng(seed).choice(2**31, _MOST_SEEDS + 1, replace=False)
+        needed = 1 if self.seeds == 1 else max(_CHECKED_SEEDS, self.seeds + 1)
+        return [(seed + 1 + offset) % 2**32 for offset in offsets[:needed].tolist()]
 
 
-def probe(
-    run: Runner, guess: float, steps: int, seed: int, allowance: float
-) -> tuple[list[Sheet], float]:
-    """Short runs of plain SGD, moved along until the best is not at an end, and its rate."""
-    length = max(1, min(steps // 10, int(allowance / 2 / len(_PROBES))))
-    powers, done = math.log10(guess) + _PROBES, []
-    # With very few steps, even the shortest probes must be thinned to fit.
-    stride = math.ceil(len(powers) * length / allowance)
-    powers = powers[stride // 2 :: stride]
-    for _ in range(max(1, min(4, int(allowance / length / len(powers))))):
-        done.append(run([as_cell(np.array([p, 0])) for p in powers], steps=length, seeds=[seed]))
-        rates = np.concatenate([sheet.cells.column("learning_rate") for sheet in done])
-        # The loss, since a metric such as accuracy may not have moved yet.
-        column = int(done[0].goal.metric != "loss" and "loss" in done[0].table.scores)
-        losses = np.concatenate([s.standings(np.arange(s.cells.size))[:, column] for s in done])
-        # Rates too small to move the loss tie, and so do rates that all diverge.
-        tied = rates[losses == losses.min()]
-        rate = float(tied.max() if np.isfinite(losses.min()) else tied.min())
-        if rates.min() < rate < rates.max():
+def search(
+    ledger: Ledger, seed: int, final: Final, pausable: bool, diagnose: Callable[[], None]
+) -> None:
+    """Runs whatever the ledger lacks. `diagnose` raises an error if no rate could ever help."""
+    terrain, sheets, fresh, lucky = ledger.terrain, ledger.sheets, final.fresh_seeds(seed), final.seeds > 1
+    checked, rate, seeds = fresh[:_CHECKED_SEEDS], 0.0, [seed]
+    if terrain.rate is not None:
+        rate = probes.probe(ledger, seed, diagnose)
+        if lucky and TRIALS not in sheets:
+            rate, hardest = probes.compare_seeds(ledger, rate, checked)
+            seeds += hardest
+    seeds = list(sheets[TRIALS].seeds) if TRIALS in sheets else seeds
+    checking = lucky * final.places * len(checked) * ledger.length(CHECKS)
+    reserve = final.places * final.seeds * ledger.steps
+    trials.explore(ledger, rate, seeds, reserve + checking, lucky, pausable)
+
+    badness, completed = trials.judged(ledger, lucky), trials.completed(ledger)
+    points = proposals.finalists(
+        terrain, ledger.points[TRIALS], badness, completed, final.places, lucky
+    )
+    if lucky:  # Finding lower rates for the finalists may cost the final all but two of its seeds.
+        points = _back_off(ledger, CHECKS, points, checked, 2 * len(points) * ledger.steps)
+    fresh = [other for other in fresh if other not in seeds]
+    fresh = fresh[: max(1, min(final.seeds, ledger.left // (len(points) * ledger.steps)))]
+    _back_off(ledger, FINALISTS, points, sheets[FINALISTS].seeds if FINALISTS in sheets else fresh, 0)
+
+
+def _back_off(
+    ledger: Ledger, stage: str, points: np.ndarray, seeds: Sequence[int], reserve: int
+) -> np.ndarray:
+    """Runs `points`, and any that diverge at half the rate, until only `reserve` steps are left.
+
+    A rate that is stable from one starting point need not be from the next. Returns the points as
+    they end up.
+    """
+    points, unsettled = points.copy(), list(range(len(points)))
+    for _ in range(_MOST_HALVINGS):
+        cells = {r: ledger.add(stage, points[[r]], seeds, ledger.left - reserve) for r in unsettled}
+        ledger.advance(stage)
+        if (sheet := ledger.sheets.get(stage)) is None or ledger.terrain.rate is None:
             break
-        powers = powers + (_PROBE_SPAN if rate == rates.max() else -_PROBE_SPAN)
-    return done, rate
-
-
-def explore(run: Runner, search: Search, steadied: bool, steps: int, seed: int) -> list[Sheet]:
-    """Runs the points that `search` asks for at full length, and tells it how they did."""
-    tail = steadied * max(1, round(min(steps, DEFAULT_POINTS) * _TAIL_SHARE))
-    rounds = []
-    while len(points := search.ask()):
-        rounds.append(run(map(as_cell, points), steps=steps, seeds=[seed], scored=tail))
-        search.tell(points, _steadied(rounds[-1], tail))
-    return rounds
-
-
-def back_off(
-    run: Runner, cells: list[Cell], steps: int, seeds: np.ndarray, allowance: int
-) -> tuple[list[Sheet], list[Cell]]:
-    """Runs `cells`, and then, while `allowance` lasts, any that diverged at half its rate.
-
-    A rate that is stable from one starting point need not be from the next. Returns every run, and
-    the cells as they end up.
-    """
-    done: list[Sheet] = []
-    settled: list[Cell] = []
-    while len(done) <= _MOST_HALVINGS and (tried := cells[: allowance // (steps * len(seeds))]):
-        done.append(run(tried, steps=steps, seeds=seeds))
-        table, runs = done[-1].table, done[-1].runs
-        allowance -= int(table.step[runs].sum())
-        diverged = list(itertools.compress(tried, (table.status[runs] == DIVERGED).any(axis=1)))
-        settled += [cell for cell in cells if cell not in diverged]
-        cells = [cell for cell in map(_halved, diverged) if cell not in settled]
-    return done, settled + cells
-
-
-def _halved(cell: Cell) -> Cell:
-    return cell | {"learning_rate": float(f"{cell['learning_rate'] / 2:.3g}")}
-
-
-def _steadied(sheet: Sheet, tail: int) -> np.ndarray:
-    """Each trial's badness, averaged over its final score and the `tail` before it.
-
-    Much of a final score's luck is in the last few batches, and scoring costs no training steps.
-    """
-    (metric, mode), table, runs = sheet.goal, sheet.table, sheet.runs
-    scores, count = table.scores[metric][runs], len(sheet.timeline.points)
-    if tail:
-        scores = np.hstack(
-            [scores, table.curves[f"eval_{metric}"][runs[:, 0], count - tail : count]]
-        )
-    return badness(scores, table.status[runs] == COMPLETE, mode)
+        status = sheet.table.status[sheet.runs]
+        unsettled = [row for row, cell in cells.items() if (status[cell] == DIVERGED).any()]
+        points[unsettled, ledger.terrain.rate] -= math.log10(2)
+        if not unsettled:
+            break
+    return points
