@@ -31,6 +31,7 @@ from optax_momentum._entry.arguments import (
 from optax_momentum._entry.carrying import ROUNDING, Earlier, to_arrays
 from optax_momentum._entry.collect import Collector, check_names
 from optax_momentum._entry.points import choose_points
+from optax_momentum._entry.upgrading import upgraded
 from optax_momentum._entry.watch import Watch
 from optax_momentum._results.result import Result
 from optax_momentum._search.halving import run_sheet
@@ -129,8 +130,14 @@ def sweep(
             if folder and where.leader:
                 stack.enter_context(folder)
         stored = folder and folder.read()
-        record = stored or (start and start._record)
-        earlier = record and Earlier(record, stored and checkpoint, cells, listed, options)
+        call = (cells, listed, options)
+        earliers = [
+            Earlier(upgraded(record, source, recipe, *call, pruning), source, *call)
+            for record, source in ((stored, checkpoint), (start and start._record, None))
+            if record
+        ]
+        # After a write has failed, the result on the error is further along than the folder.
+        earlier = max(earliers, key=lambda one: one.trials["steps_run"].sum(), default=None)
 
         catalogue = Catalogue(recipe, listed)
         placed = catalogue.place(cells)
@@ -151,8 +158,8 @@ def sweep(
             _check_processes_agree(
                 where, identity.with_marks(digests, variants), cells, options, stored, checkpoint
             )
-        if earlier:
-            earlier.check(catalogue.tracer, cells, listed)
+        for one in earliers:
+            one.check(catalogue.tracer, cells, listed)
 
         population = stack.enter_context(
             Population(where, plan, memory, metric, len(timeline.points))
@@ -186,8 +193,8 @@ def sweep(
                     folder.write(result._record)
 
         result: Result = watch.run(population, work, so_far, save if folder else None)
-        if folder and not stored and not population.table.spent:  # It is all from `start`.
-            save(result)
+        if folder and earlier and earlier.record is not stored and not population.table.spent:
+            save(result)  # Nothing was trained, but the folder lacks it.
         return result
 
 
