@@ -67,7 +67,10 @@ class Collector:
     def __post_init__(self) -> None:
         self._spent_before = self.sheet.table.spent
 
-    def result(self, states: list[Held], notes: Any = None, arrays: Any = None) -> Result:
+    def result(
+        self, states: list[Held], notes: Any = None, arrays: Any = None, spent: int | None = None
+    ) -> Result:
+        """`spent` is the sheet's share of the steps, where the population has other sheets."""
         sheet, table, runs = self.sheet, self.sheet.table, self.sheet.runs
         status, points = table.status[runs], sheet.timeline.points
         names = sorted(table.scores, key=lambda name: name != "loss")
@@ -88,13 +91,14 @@ class Collector:
             if sheet.timeline.scored or not name.startswith("eval_"):
                 variables[name] = curve[:, : len(points)][runs]
         seeds = sheet.seeds if self.seeded else None
-        dataset = build_dataset(sheet.cells, seeds, points, variables, self._facts(names))
+        facts = self._facts(names, table.spent - self._spent_before if spent is None else spent)
+        dataset = build_dataset(sheet.cells, seeds, points, variables, facts)
         shared = {"run": sheet.cell_of[runs[:, 0]]} if len(sheet.distinct) < len(runs) else {}
         record = Record(dataset, to_stacks(sheet, states), notes or {}, (arrays or {}) | shared)
         optimized = isinstance(sheet.variants[0].staged.source, Problem)
         return Result(record, self.recipe.without_subject() if optimized else None)
 
-    def _facts(self, scores: list[str]) -> Facts:
+    def _facts(self, scores: list[str], spent: int) -> Facts:
         sheet, recipe, population = self.sheet, self.recipe, self.sheet.population
         source, variants = sheet.variants[0].staged.source, sheet.variants
         optimized, held_out = isinstance(source, Problem), source.eval_data is not None
@@ -119,7 +123,7 @@ class Collector:
                 if recipe.rivals
             },
             untrained=variants[0].staged.untrained(),
-            steps_spent=sheet.table.spent - self._spent_before,
+            steps_spent=spent,
             plan=vars(min(plans, key=lambda plan: plan.tile)) if plans else self.plan,
             device=str(population.devices),
             versions={name: importlib.import_module(name).__version__ for name in _LIBRARIES},

@@ -5,11 +5,12 @@ from typing import Any
 import numpy as np
 
 from optax_momentum._cells import identity
+from optax_momentum._cells.grid import Cells
 from optax_momentum._engine.table import Held
-from optax_momentum._entry.carrying import Earlier, refuse, to_arrays
+from optax_momentum._entry.carrying import Earlier, to_arrays
 from optax_momentum._entry.collect import Collector
 from optax_momentum._results.result import Result
-from optax_momentum._results.tuning import Tuning, read_progress
+from optax_momentum._results.tuning import PROGRESS, Tuning
 from optax_momentum._search.ledger import FINALISTS, STAGES, TRIALS, Ledger
 from optax_momentum._search.stages import Final
 from optax_momentum._store.record import Record
@@ -40,32 +41,48 @@ class Logbook:
             _spent_before=ledger.spent_before,
         )
 
-    def restore(self, record: Record, folder: Any, final: Final) -> None:
-        """Refuses a record of another problem or search. `folder` is the checkpoint it is from."""
+    def check(self, record: Record, folder: Any) -> int:
+        """Refuses a record of another problem or search. Returns the steps that went into it.
+
+        `folder` is the checkpoint that it is from, if any.
+        """
         ledger = self._ledger
-        if (progress := read_progress(record)) is None:
+        if (progress := record.notes.get(PROGRESS)) is None:
             raise ValueError(
                 f"The checkpoint in {folder} is from om.sweep, not om.tune. Pass another folder."
             )
-        parts = dict(record.parts)
-        for part in parts.values():
+        for part in record.parts.values():
             stored = part.notes["options"]
             changed = [name for name, value in self._options.items() if stored[name] != value]
-            refuse(folder, changed + ["budget"] * (ledger.budget < progress["budget"]), "tune")
-        ledger.spent_before = progress["spent_before"] + progress["steps_spent"]
+            if changed := changed + ["budget"] * (ledger.budget < progress["budget"]):
+                raise ValueError(
+                    f"{f'The checkpoint in {folder}' if folder else 'start'} is from a tuning with "
+                    f"a different {', '.join(changed)}. It is untouched. Make the call that wrote "
+                    "it, with the same budget or a larger one."
+                )
+            earlier, cells, seeds = self._earlier(part, folder)
+            earlier.check(ledger.catalogue.tracer, cells, seeds)
+        return int(progress["spent_before"] + progress["steps_spent"])
+
+    def restore(self, record: Record, folder: Any, final: Final) -> None:
+        """Checks a record, and writes its runs and their states into the ledger."""
+        ledger, parts = self._ledger, dict(record.parts)
+        ledger.spent_before = self.check(record, folder)
+        added = ledger.budget - record.notes[PROGRESS]["budget"]
         # With room for more trials and a whole new final, that final gets its larger number of seeds.
-        if ledger.budget - progress["budget"] >= (final.places * final.seeds + 2) * ledger.steps:
+        if added >= (final.places * final.seeds + 2) * ledger.steps:
             parts.pop(FINALISTS, None)
         for stage, part in parts.items():
-            points, seeds = part.arrays["points"], part.dataset["seed"].values.tolist()
-            cells = ledger.read(points)
-            earlier = Earlier(part, folder, cells, seeds, self._options)
-            earlier.check(ledger.catalogue.tracer, cells, seeds)
-            ledger.add(stage, points, seeds)
+            earlier, _, seeds = self._earlier(part, folder)
+            ledger.add(stage, part.arrays["points"], seeds)
             sheet = ledger.sheets[stage]
             ledger.rungs |= earlier.restore(sheet)
             self._collector(stage).plan = earlier.trials.facts.plan
             self._restored_steps[stage] = int(sheet.table.step[sheet.runs].sum())
+
+    def _earlier(self, part: Record, folder: Any) -> tuple[Earlier, Cells, list[int]]:
+        cells, seeds = self._ledger.read(part.arrays["points"]), part.dataset["seed"].values.tolist()
+        return Earlier(part, folder, cells, seeds, self._options), cells, seeds
 
     def _collector(self, stage: str) -> Collector:
         if stage not in self._collectors:

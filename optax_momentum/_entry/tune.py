@@ -129,6 +129,9 @@ def tune(
         population = stack.enter_context(Population(where, Plan(), memory, metric, DEFAULT_POINTS))
         ledger = Ledger(population, catalogue, terrain, timelines, goal, longest, budget * longest)
         logbook = Logbook(ledger, options)
+        # After a write has failed, the tuning on the error is further along than the folder.
+        if start and (not stored or start._spent > logbook.check(stored, checkpoint)):
+            stored = None
         if record := stored or (start and start._record):
             logbook.restore(record, stored and checkpoint, final)
 
@@ -140,7 +143,11 @@ def tune(
                 if folder and where.leader:
                     folder.write(tuning._record)
 
-        return watch.run(population, work, logbook.tuning, save if folder else None, ledger.left)
+        saving = save if folder else None
+        tuning: Tuning = watch.run(population, work, logbook.tuning, saving, ledger.left)
+        if folder and not population.table.spent:  # Nothing was trained, but the folder may lack it.
+            save(tuning)
+        return tuning
 
 
 def _free_axes(catalogue: Catalogue, ranges: Mapping[str, Range]) -> list[str]:

@@ -171,21 +171,8 @@ class Result:
         return None
 
 
-def load(path: str | os.PathLike[str], like: PyTree = None) -> Result:
-    """Reads what `result.save` wrote, or a checkpoint folder.
-
-    Args:
-        path: A file or a folder, or a URL of one.
-        like: Parameters of the tree that was trained, a `(params, state)` pair, or a `Training`'s
-            state. Runs then give theirs in those types, and otherwise as nested dicts and lists.
-
-    Example:
-        >>> problem = om.Problem(lambda p: p["w"] ** 2, {"w": 1.0})
-        >>> om.sweep(problem, {"learning_rate": 0.5, "momentum": 0}, steps=3).save("sweep.nc")
-        >>> print(om.load("sweep.nc").best.params["w"])
-        0.0
-    """
-    record = files.read(path)
+def from_record(record: Record, like: PyTree = None) -> Result:
+    """The result that a file holds, with its runs' parameters in the types of `like`."""
     if like is None:
         return Result(record)
     record = with_params(record, like)

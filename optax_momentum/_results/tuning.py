@@ -2,179 +2,155 @@
 
 import dataclasses
 import functools
-import textwrap
-from collections.abc import Iterator
+import os
+from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 import numpy as np
 
-from optax_momentum._results import cautions, comparisons, edges, report
-from optax_momentum._results.dataset import Trials, count, digits, show
-from optax_momentum._results.failures import LOWER_RATES
-from optax_momentum._results.findings import Finding, statuses
+from optax_momentum._cells.grid import is_numeric
+from optax_momentum._programs.arrays import PyTree
+from optax_momentum._results import report, result, tuning_findings
+from optax_momentum._results.findings import Finding
 from optax_momentum._results.maps import WINNER, add_legend, draw_map
 from optax_momentum._results.result import Result
 from optax_momentum._results.run import Run
+from optax_momentum._search.ledger import STAGES
+from optax_momentum._store import files
+from optax_momentum._store.record import Record
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
     from matplotlib.figure import Figure
 
-_FEW_TRIALS = 12
+PROGRESS = "tuning"
+"""The note by which a record is known to be a tuning's."""
+_USUAL = ("learning_rate", "momentum")
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class Tuning:
     """Every run that `tune` made. Print it for the report.
 
+    A stage is `None` if it was not needed, or if the search was stopped before it began.
+
     Attributes:
-        probes: The short runs of plain SGD that found the range.
-        trials: The full-length runs of the search, on the seed that `tune` was given.
-        checks: Short runs of the best of those on fresh seeds, to catch any that diverge there.
-            It is `None` where seeds cannot matter.
+        probes: The short runs that found the scale of the learning rate.
+        trials: The runs of the search. Those that were stopped early are `"pruned"`.
+        checks: Short runs on fresh seeds, to catch any rate that is too high there.
         finalists: The best trials, run again at full length on fresh seeds.
-        budget: The most training steps that could be spent.
+        budget: The most training steps that could be spent, those of a `start` included.
+        steps_spent: The training steps that the call took, over all runs.
+
+    Example:
+        >>> om.tune(om.Problem(lambda theta: theta**2, 1.0), steps=20, budget=10).save("tuned.nc")
+        >>> tuned = om.load("tuned.nc")
+        >>> tuned.best.loss < 1e-3, tuned.steps_spent <= tuned.budget == 200
+        (True, True)
     """
 
-    probes: Result
-    trials: Result
+    probes: Result | None
+    trials: Result | None
     checks: Result | None
-    finalists: Result
+    finalists: Result | None
     budget: int
+    steps_spent: int
+    _spent_before: int = 0
 
     @property
     def best(self) -> Run:
-        """The winner among the finalists, with its mean scores over the fresh seeds."""
-        if self.finalists._trials.best() is None:
-            failure = self.findings["no_winner"]
-            raise RuntimeError(f"There is no best run. {failure.text} {failure.next_step}")
-        return self.finalists.best
+        """The winner among the finalists, with its mean scores over the fresh seeds.
 
-    @property
-    def steps_spent(self) -> int:
-        """The training steps taken by all runs together."""
-        stages = (self.probes, self.trials, self.checks, self.finalists)
-        return sum(stage.steps_spent for stage in stages if stage)
+        Until the final has ended, it is the best trial so far.
+        """
+        deciding = self.finalists if self._stages.finished else self.trials
+        if deciding is None or deciding._trials.best() is None:
+            failure = self.findings["no_winner" if self._stages.finished else "unfinished"]
+            raise RuntimeError(f"There is no best run. {failure.text} {failure.next_step}")
+        return deciding.best
 
     @functools.cached_property
     def findings(self) -> dict[str, Finding]:
         """The report as data, by kind."""
-        probes, trials, finalists = (r._trials for r in (self.probes, self.trials, self.finalists))
-        found = [_reworded(f, trials) for f in (*self._verdict(), *self._cautions())]
-        checked = self.checks.dataset["status"].size if self.checks else 0
-        spent = (
-            f"Spent {self.steps_spent:,} of {self.budget:,} steps, on "
-            f"{count(probes.cells.size, 'probe')}, {count(trials.cells.size, 'trial')}, "
-            + f"{count(checked, 'short check')}, "
-            * bool(checked)
-            + f"and {count(finalists.cells.size, 'finalist')} on "
-            f"{count(len(finalists.seeds), 'fresh seed')}."
-        )
-        found += [
-            Finding("spent", spent, {"steps": self.steps_spent, "budget": self.budget}),
-            _listing("probes", probes, f"Probes of {count(probes.facts.steps, 'step')}"),
-            _listing("trials", trials, f"Trials on seed {trials.seeds[0]}"),
-        ]
-        return {finding.kind: finding for finding in found}
+        return tuning_findings.find(self._stages, self._spent, self.budget)
 
     def plot(self, ax: "Axes | None" = None) -> "Figure":
-        """Draws every trial in the colour of its score, and marks the probes and finalists."""
-        figure, ax_ = draw_map(self.trials._trials, ax, None, None, None, {}, mark_best=False)
-        probes, finalists = (
-            np.array([r.dataset["learning_rate"], 1 - r.dataset["momentum"]])
-            for r in (self.probes, self.finalists)
-        )
-        ax_.scatter(*probes, s=60, marker="|", color="black", label="short probe", zorder=3)
-        ax_.scatter(*finalists, s=230, facecolors="none", edgecolors="black", label="finalist")
-        if (best := self.finalists._trials.best()) is not None:
-            ax_.scatter(*finalists[:, best], label="winner on fresh seeds", **WINNER)
-        rates = np.concatenate([self.trials.dataset["learning_rate"], probes[0], finalists[0]])
+        """Draws the trials over η and γ, in the colours of their scores, and marks the finalists.
+
+        Without those two axes, it draws the first two that there are.
+        """
+        trials, finalists = self._searched()._trials, self._stages.finalists
+        rates, momenta = (trials.cells.axes.get(n, np.array([""])) for n in _USUAL)
+        usual = is_numeric(rates) and is_numeric(momenta) and rates.min() > 0 and momenta.max() < 1
+        marked = bool(usual and finalists)
+        x, y = _USUAL if usual else (None, None)
+        figure, ax_ = draw_map(trials, ax, x, y, None, {}, mark_best=not marked)
+        if not marked:
+            return figure
+        if self.probes:
+            style = {"s": 60, "marker": "|", "color": "black", "zorder": 3}
+            ax_.scatter(*_places(self.probes), label="short probe", **style)
+        assert self.finalists is not None
+        places = _places(self.finalists)
+        ax_.scatter(*places, s=230, facecolors="none", edgecolors="black", label="finalist")
+        if self._stages.finished and (best := self.finalists._trials.best()) is not None:
+            ax_.scatter(*places[:, best], label="winner on fresh seeds", **WINNER)
+        rates = np.concatenate([_places(s)[0] for s in (self.probes, self.trials, self.finalists) if s])
         ax_.set(xscale="log", xlim=(rates.min() / 1.5, rates.max() * 1.5))
         add_legend(ax_)
         return figure
 
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Writes every stage and the winner's parameters to one file, for `om.load`."""
+        files.write(self._record, path)
+
     def __repr__(self) -> str:
         return report.render(self.findings.values())
 
-    def _verdict(self) -> Iterator[Finding]:
-        """The finalists' findings. They are too few to have edges or neighbours."""
-        for kind, finding in self.finalists.findings.items():
-            if kind == "runs":
-                yield statuses(self.trials._trials, self.finalists._trials)
-            elif kind == "momentum":
-                yield from comparisons.momentum(self.finalists._trials, self._open_ends)
-            elif kind not in ("edge", "near_divergence", "no_effect"):
-                yield finding
+    @property
+    def _spent(self) -> int:
+        return self._spent_before + self.steps_spent
 
-    def _open_ends(self, finalist: int, _: np.ndarray) -> list[edges.End]:
-        """The ends that a finalist is at, among the trials on its side of γ = 0."""
-        trials, values = self.trials._trials, self.finalists._trials.hyperparams(finalist)
-        side = (trials.cells.momenta() == 0) == (values["momentum"] == 0)
-        for cell in np.flatnonzero(side).tolist():
-            if trials.hyperparams(cell) == values:
-                return edges.open_ends(trials, cell, side)
-        # Its rate was lowered from one that diverged, so only the way down can be open.
-        rate = values["learning_rate"]
-        lowest = rate <= trials.cells.column("learning_rate")[side].min()
-        return [edges.end(trials, "learning_rate", "low", rate)] if lowest else []
+    @functools.cached_property
+    def _stages(self) -> tuning_findings.Stages:
+        results = (getattr(self, stage) for stage in STAGES)
+        return tuning_findings.Stages(*(found and found._trials for found in results))
 
-    def _cautions(self) -> Iterator[Finding]:
-        trials, finalists = self.trials._trials, self.finalists._trials
-        tried = [trials.hyperparams(cell) for cell in range(trials.cells.size)]
-        if (best := finalists.best()) is not None and not finalists.stalled(best):
-            if (winner := finalists.hyperparams(best)) in tried:
-                yield from cautions.edge(trials, tried.index(winner))
-                yield from cautions.near_divergence(trials, tried.index(winner))
-            else:
-                yield Finding(
-                    "backed_off",
-                    "The winner's learning_rate is lower than its trial's, which diverged on a "
-                    "fresh seed.",
-                    {},
-                    "Other seeds may need a lower one still: clip the gradient, or warm up.",
-                )
-        if len(tried) < _FEW_TRIALS:
-            text = f"With only {count(len(tried), 'trial')}, a much better cell may be untried."
-            yield Finding("few_trials", text, {"trials": len(tried)}, "Raise budget.")
+    @property
+    def _record(self) -> Record:
+        """The stages are its parts. Programs that only read netCDF see the trials."""
+        import xarray
+
+        parts = {s: found._record for s in STAGES if (found := getattr(self, s))}
+        progress = {
+            "budget": self.budget,
+            "steps_spent": self.steps_spent,
+            "spent_before": self._spent_before,
+        }
+        dataset = self.trials.dataset if self.trials else xarray.Dataset()
+        return Record(dataset, notes={PROGRESS: progress}, parts=parts)
+
+    def _searched(self) -> Result:
+        if self.trials is None:
+            raise RuntimeError("There is nothing to draw: the search stopped before any trial.")
+        return self.trials
 
 
-def _reworded(finding: Finding, trials: Trials) -> Finding:
-    """A sweep's finding, for a user who gave no grid."""
-    text, next_step = finding.text, finding.next_step
-    if finding.kind in ("winner", "ties", "no_progress"):
-        text = text.replace(" cell", " finalist", 1)
-    if finding.kind == "edge":
-        text = "The winner is at the edge of the trials."
-        next_step = str(next_step).replace("Try", "Use om.sweep to try")
-    elif finding.data.get("edges"):
-        next_step = str(next_step).replace("Add", "Raise budget, or use om.sweep to try", 1)
-    elif next_step in (LOWER_RATES, comparisons.lower_rates(trials)):
-        next_step = "Clip the gradient in the optimizer, or check the loss for NaN."
-    return dataclasses.replace(finding, text=text, next_step=next_step)
-
-
-def _listing(kind: str, trials: Trials, title: str) -> Finding:
-    """Every cell's score, on a line for each momentum."""
-    metric, rates, momenta = (
-        trials.facts.metric,
-        trials.cells.column("learning_rate"),
-        trials.cells.momenta(),
+def from_record(record: Record, like: PyTree = None) -> Tuning:
+    """The tuning that a file holds, with its runs' parameters in the types of `like`."""
+    stages = {
+        stage: result.from_record(part, like if part.stacks else None)
+        for stage, part in record.parts.items()
+    }
+    progress = record.notes[PROGRESS]
+    return Tuning(
+        **dict.fromkeys(STAGES) | stages,
+        budget=progress["budget"],
+        steps_spent=progress["steps_spent"],
+        _spent_before=progress["spent_before"],
     )
-    # Enough to tell the best from a middling one. Near ties would need many more.
-    middling = trials.contenders[len(trials.contenders) // 2 :][:1]
-    shown = digits(*map(trials.score, [*trials.contenders[:1], *middling]), least=3)
-    lines = [f"{title} (momentum | learning_rate:{metric}):"]
-    for momentum in np.unique(momenta).tolist():
-        cells = sorted(np.flatnonzero(momenta == momentum).tolist(), key=lambda cell: rates[cell])
-        scores = (
-            "diverged" if trials.any_seed("diverged")[c] else f"{trials.score(c):.{shown}g}"
-            for c in cells
-        )
-        pairs = (f"{rates[c]:.3g}:{score}" for c, score in zip(cells, scores, strict=True))
-        line = f"{show(momentum):<7}| {'  '.join(pairs)}"
-        lines += textwrap.wrap(line, report.WIDTH - 2, subsequent_indent=f"{'':<7}| ")
-    rows = [
-        {"hyperparams": trials.hyperparams(cell), "score": trials.score(cell)}
-        for cell in range(trials.cells.size)
-    ]
-    return Finding(kind, "\n".join(lines), {"cells": rows})
+
+
+def _places(stage: Result) -> np.ndarray:
+    """Where a stage's cells are on the map."""
+    return np.array([stage.dataset["learning_rate"], 1 - stage.dataset["momentum"]])
