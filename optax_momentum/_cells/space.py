@@ -26,14 +26,14 @@ class Range:
     choices: np.ndarray | None = None
 
     def shares(self) -> np.ndarray:
-        """One for each choice, or a few that span a distribution."""
+        """One for each choice, or two near the ends of a distribution."""
         if self.choices is None:
-            return np.linspace(0.005, 0.995, 3)
+            return np.array([0.005, 0.995])
         return (np.arange(len(self.choices)) + 0.5) / len(self.choices)
 
     def describe(self) -> list[str]:
         """Enough to recognize it by, in any process."""
-        values = self.at(self.shares())
+        values = self.at(np.union1d(self.shares(), 0.5))
         return [f"{x:.9g}" if isinstance(x, float) else repr(x) for x in labels(values)]
 
 

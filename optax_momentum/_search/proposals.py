@@ -11,6 +11,7 @@ _LEAST_MEMORY = 0.1  # Less momentum than this is plain SGD in all but name.
 _APART = {True: 0.08, False: 0.004}  # The least distance between trials, by whether luck counts.
 _FINALISTS_APART = 0.2
 _DARING = 1.0
+_STRIDE = 0.4
 
 
 def opening(
@@ -84,12 +85,15 @@ def _candidates(
     terrain: Terrain, ranked: np.ndarray, noisy: bool, rng: np.random.Generator
 ) -> np.ndarray:
     """Random steps of all sizes from the best points, and from the best without momentum."""
-    leaders = np.concatenate([ranked[:1], ranked[:3], ranked[terrain.plain(ranked)][:1]])
-    points = leaders[rng.integers(len(leaders), size=_CANDIDATES)]
-    sizes = np.exp(rng.uniform(np.log(_APART[noisy]), np.log(0.7), (_CANDIDATES, 1)))
-    moves = sizes * rng.normal(size=points.shape)
-    points += moves
+    points = ranked[rng.choice([0, 0, 1, 2], _CANDIDATES) % len(ranked)]
+    plain = np.arange(_CANDIDATES) % _PLAIN_EVERY == 0
+    if terrain.memory is not None and (baselines := ranked[terrain.plain(ranked)]).size:
+        # Momentum allows a higher effective rate, so only the other axes carry over from it.
+        points[:: 2 * _PLAIN_EVERY] = baselines[0]
+        if terrain.rate is not None:
+            points[plain, terrain.rate] = baselines[0, terrain.rate]
+    sizes = np.exp(rng.uniform(np.log(_APART[noisy]), np.log(_STRIDE), (_CANDIDATES, 1)))
+    points += sizes * rng.normal(size=points.shape).clip(-2, 2)
     if terrain.memory is not None:
-        memories = points[:, terrain.memory].clip(_LEAST_MEMORY, terrain.longest)
-        points[:, terrain.memory] = memories * (np.arange(_CANDIDATES) % _PLAIN_EVERY > 0)
+        points[:, terrain.memory] = points[:, terrain.memory].clip(_LEAST_MEMORY) * ~plain
     return terrain.inside(points)

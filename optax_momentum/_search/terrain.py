@@ -39,7 +39,7 @@ class Terrain:
         self.longest = math.log10(min(1000, max(2, steps / 3)))
         self._shares = slice(len(free), None)
 
-    def centre(self, rates: Sequence[float] | np.ndarray = (-2,)) -> np.ndarray:
+    def centre(self, rates: Sequence[float] | np.ndarray) -> np.ndarray:
         """For each effective rate, the middle of the space with the least momentum."""
         points = np.full((len(rates), len(self.names)), 0.5)
         if self.rate is not None:
@@ -49,12 +49,15 @@ class Terrain:
         return self.inside(points)
 
     def outline(self) -> np.ndarray:
-        """The centre, and then every choice and both ends of each range, one axis at a time."""
-        points = [self.centre()]
-        for name, axis in self.ranges.items():
-            points.append(points[0].repeat(len(axis.shares()), axis=0))
-            points[-1][:, self.names.index(name)] = axis.shares()
-        return np.concatenate(points)
+        """A diagonal of few points, which has every choice and both ends of each range."""
+        shares = [axis.shares() for axis in self.ranges.values()]
+        along = np.linspace(0, 1, max([2, *map(len, shares)]))
+        points = self.centre(along - 2)
+        for column, own in enumerate(shares, self._shares.start):
+            points[:, column] = own[np.round(along * (len(own) - 1)).astype(int)]
+        if self.memory is not None:
+            points[:, self.memory] = along / 2
+        return points
 
     def inside(self, points: np.ndarray) -> np.ndarray:
         """The nearest points that stand for cells."""
