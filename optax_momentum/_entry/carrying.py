@@ -51,6 +51,10 @@ class Earlier:
         seeds: Sequence[int],
         options: dict[str, Any],
     ) -> None:
+        if record.parts:
+            raise ValueError(
+                f"The checkpoint in {folder} is from om.tune, not om.sweep. Pass another folder."
+            )
         self.record, self.trials, self._folder = record, Trials(record.dataset), folder
         if "identity" not in record.notes:
             raise ValueError(

@@ -9,6 +9,7 @@ from optax_momentum._cells.grid import Cells
 from optax_momentum._engine.table import Held
 from optax_momentum._entry.carrying import Earlier, to_arrays
 from optax_momentum._entry.collect import Collector
+from optax_momentum._results.dataset import Facts
 from optax_momentum._results.result import Result
 from optax_momentum._results.tuning import PROGRESS, Tuning
 from optax_momentum._search.ledger import FINALISTS, STAGES, TRIALS, Ledger
@@ -81,8 +82,14 @@ class Logbook:
             self._restored_steps[stage] = int(sheet.table.step[sheet.runs].sum())
 
     def _earlier(self, part: Record, folder: Any) -> tuple[Earlier, Cells, list[int]]:
-        cells, seeds = self._ledger.read(part.arrays["points"]), part.dataset["seed"].values.tolist()
-        return Earlier(part, folder, cells, seeds, self._options), cells, seeds
+        cells, seeds = (
+            self._ledger.read(part.arrays["points"]),
+            part.dataset["seed"].values.tolist(),
+        )
+        # A stage of short runs has a length of its own, and is not to be carried on to the full one.
+        facts = Facts.from_attrs(part.dataset.attrs)
+        options = self._options | {"steps": facts.steps}
+        return Earlier(part, folder, cells, seeds, options), cells, seeds
 
     def _collector(self, stage: str) -> Collector:
         if stage not in self._collectors:
@@ -99,7 +106,9 @@ class Logbook:
         notes = {"identity": identity.with_marks(known, sheet.variants), "options": self._options}
         # The newest trials may not have reached the rung.
         rungs = {
-            step: np.pad(early, [(0, sheet.cells.size - len(early)), (0, 0)], constant_values=np.inf)
+            step: np.pad(
+                early, [(0, sheet.cells.size - len(early)), (0, 0)], constant_values=np.inf
+            )
             for step, early in ledger.rungs.items()
             if stage == TRIALS
         }

@@ -94,7 +94,10 @@ def tune(
         check_amount("memory", memory, "bytes, such as 2e9")
     check_amount("checkpoint_every", checkpoint_every, "seconds")
     budget, seed = whole_number("budget", budget, _LEAST_BUDGET), check_seed("seed", seed)
-    goal, ranges = Goal(metric, check_mode(metric, mode)), {} if space is None else read_space(space)
+    goal, ranges = (
+        Goal(metric, check_mode(metric, mode)),
+        {} if space is None else read_space(space),
+    )
     watch, where = Watch(callback, progress, checkpoint_every), Devices(devices)
 
     # Runs begin with the last seed, and the fresh ones decide which cells can share a program.
@@ -145,7 +148,9 @@ def tune(
 
         saving = save if folder else None
         tuning: Tuning = watch.run(population, work, logbook.tuning, saving, ledger.left)
-        if folder and not population.table.spent:  # Nothing was trained, but the folder may lack it.
+        if (
+            folder and not population.table.spent
+        ):  # Nothing was trained, but the folder may lack it.
             save(tuning)
         return tuning
 
@@ -176,7 +181,8 @@ def _timelines(
     variants: list[Variant], budget: int, pausable: bool, in_epochs: bool
 ) -> dict[str, Timeline]:
     shortest = min(variant.steps for variant in variants)
-    short = max(1, shortest // 16, min(shortest // 8, 10))
+    # A step's own loss is from before its update, so it takes two to show what a rate does.
+    short = max(min(shortest, 2), min(shortest // 8, 10), shortest // 16)
     brief = Timeline(spaced(0, short, DEFAULT_POINTS), 0, last=short)
     final = choose_points(variants, budget, DEFAULT_POINTS, False, False, in_epochs, None)
     trial = choose_points(variants, budget, _TRIAL_POINTS, False, False, in_epochs, None)

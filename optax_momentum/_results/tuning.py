@@ -3,7 +3,6 @@
 import dataclasses
 import functools
 import os
-from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -95,7 +94,9 @@ class Tuning:
         ax_.scatter(*places, s=230, facecolors="none", edgecolors="black", label="finalist")
         if self._stages.finished and (best := self.finalists._trials.best()) is not None:
             ax_.scatter(*places[:, best], label="winner on fresh seeds", **WINNER)
-        rates = np.concatenate([_places(s)[0] for s in (self.probes, self.trials, self.finalists) if s])
+        rates = np.concatenate(
+            [_places(s)[0] for s in (self.probes, self.trials, self.finalists) if s]
+        )
         ax_.set(xscale="log", xlim=(rates.min() / 1.5, rates.max() * 1.5))
         add_legend(ax_)
         return figure

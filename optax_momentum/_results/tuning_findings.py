@@ -155,11 +155,16 @@ def _outcomes(trials: Trials) -> list[str]:
     middling = trials.contenders[len(trials.contenders) // 2 :][:1]
     shown = digits(*map(trials.score, [*trials.contenders[:1], *middling]), least=3)
     return [
-        next((s for s in ("diverged", "pruned", "pending") if s in row), f"{trials.score(cell):.{shown}g}")
+        next(
+            (s for s in ("diverged", "pruned", "pending") if s in row),
+            f"{trials.score(cell):.{shown}g}",
+        )
         for cell, row in enumerate(trials["status"])
     ]
 
 
 def _rows(trials: Trials) -> dict[str, list[dict[str, object]]]:
     cells = range(trials.cells.size)
-    return {"cells": [{"hyperparams": trials.hyperparams(c), "score": trials.score(c)} for c in cells]}
+    return {
+        "cells": [{"hyperparams": trials.hyperparams(c), "score": trials.score(c)} for c in cells]
+    }

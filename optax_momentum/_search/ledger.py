@@ -16,6 +16,8 @@ from optax_momentum._search.terrain import Terrain
 
 STAGES = PROBES, TRIALS, CHECKS, FINALISTS = "probes", "trials", "checks", "finalists"
 
+_LEAST_BATCH = 4
+
 
 class Ledger:
     """A cell that a stage already has is not run again, so a search can retrace its steps for free.
@@ -44,7 +46,11 @@ class Ledger:
     ) -> None:
         self.population, self.catalogue, self.terrain = population, catalogue, terrain
         self.timelines, self.goal = timelines, goal
-        self.steps, self.budget, self.batch = steps, budget, 2 * max(2, budget // steps // 20)
+        self.steps, self.budget, self.batch = (
+            steps,
+            budget,
+            max(_LEAST_BATCH, budget // steps // 20 * 2),
+        )
         self.sheets: dict[str, Sheet] = {}
         self.points = {stage: np.zeros((0, len(terrain.names))) for stage in STAGES}
         self.rungs: Rungs = {}
@@ -85,7 +91,12 @@ class Ledger:
                     self.sheets[stage].extend(self.read(every), placed)
                 else:
                     self.sheets[stage] = Sheet(
-                        self.population, self.read(every), placed, seeds, self.timelines[stage], self.goal
+                        self.population,
+                        self.read(every),
+                        placed,
+                        seeds,
+                        self.timelines[stage],
+                        self.goal,
                     )
                 numbers |= {keys[row]: number for number, row in enumerate(new, len(numbers))}
                 self.points[stage] = every
@@ -98,7 +109,10 @@ class Ledger:
         table, population = sheet.table, self.population
         waiting = sheet.variant[(table.status[sheet.runs] == PENDING).any(axis=1)]
         # One plan serves every stage, so it is made for a batch of trials.
-        demand = Demand(self.batch, 1, self.length(PROBES))
+        # On a CPU, a few trials gain less from sharing a tile than it costs to compile.
+        apart = self.batch <= _LEAST_BATCH and not population.devices.chunked
+        cells = min(self.batch, population.devices.cores) if apart else self.batch
+        demand = Demand(cells, 1, self.length(PROBES))
         families = dict.fromkeys(sheet.families[variant] for variant in waiting)
         if new := {family: demand for family in families if family not in population.plans}:
             population.prepare(new, {})

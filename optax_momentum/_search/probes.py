@@ -12,7 +12,7 @@ from optax_momentum._search.sheet import Sheet
 _FIRST = np.arange(-4.0, 2.0)  # In powers of ten, as are all rates here.
 _BEYOND = np.array([1.0, 2.0, 4.0, 6.0])
 _FURTHEST, _FINEST = 24, 0.5
-_SHARE = 0.2  # Of the budget, for the probes and again for comparing seeds.
+_PROBE_SHARE, _SEED_SHARE = 0.2, 0.1  # The most of the budget, for probes and to compare seeds.
 _UNMOVED = 1e-5  # A loss that changes by this share of itself has only been rounded.
 
 
@@ -22,7 +22,7 @@ def probe(ledger: Ledger, seed: int, diagnose: Callable[[], None]) -> float:
     `diagnose` is called if the first probes all end alike, which bodes ill for the rest.
     """
     terrain, length, rates = ledger.terrain, ledger.length(PROBES), _FIRST
-    most = max(1, int(_SHARE * ledger.budget) // length)
+    most = max(1, int(_PROBE_SHARE * ledger.budget) // length)
     if most < len(rates):
         rates = np.linspace(_FIRST[0], _FIRST[-1], most + 2)[1:-1]
     tried = np.zeros(0, int)
@@ -59,8 +59,8 @@ def compare_seeds(ledger: Ledger, rate: float, seeds: Sequence[int]) -> tuple[fl
     if np.isinf(_losses(probes, np.arange(probes.cells.size))).all():
         return rate, hardest
     while rate > -_FURTHEST:
-        allowance = min(ledger.left, _SHARE * ledger.budget)
-        allowance -= len(ledger.points[CHECKS]) * len(seeds) * ledger.length(CHECKS)
+        used = len(ledger.points[CHECKS]) * len(seeds) * ledger.length(CHECKS)
+        allowance = _SEED_SHARE * ledger.budget - used
         cells = ledger.add(CHECKS, ledger.terrain.centre([rate - _FINEST]), seeds, allowance)
         ledger.advance(CHECKS)
         if not cells.size or not (failed := _harmed(ledger.sheets[CHECKS], cells)[0]).any():

@@ -48,14 +48,15 @@ def following(
     """Up to `count` new points that a model of the trials so far finds promising."""
     known = terrain.features(tried)
     model = Surrogate(known, badness, noisy)
-    candidates = _candidates(terrain, tried[np.argsort(model.expected(known))], noisy, rng)
+    order = np.argsort(model.expected(known) if noisy else badness, kind="stable")
+    candidates = _candidates(terrain, tried[order], noisy, rng)
     features = terrain.features(candidates)
     new = np.ones(len(candidates), bool)
     for row in known:
         new &= np.abs(features - row).max(axis=1) > _APART[noisy]
     plain, turns = terrain.plain(candidates), range(len(tried), len(tried) + count)
     allowed = [new] * count
-    if terrain.memory is not None:
+    if terrain.memory is not None and (new & plain).any():
         allowed = [new & (plain == (turn % _PLAIN_EVERY == 1)) for turn in turns]
     return candidates[model.choose(features, allowed, _DARING)]
 
@@ -86,14 +87,24 @@ def _candidates(
 ) -> np.ndarray:
     """Random steps of all sizes from the best points, and from the best without momentum."""
     points = ranked[rng.choice([0, 0, 1, 2], _CANDIDATES) % len(ranked)]
-    plain = np.arange(_CANDIDATES) % _PLAIN_EVERY == 0
-    if terrain.memory is not None and (baselines := ranked[terrain.plain(ranked)]).size:
-        # Momentum allows a higher effective rate, so only the other axes carry over from it.
+    plain, baselines = np.arange(_CANDIDATES) % _PLAIN_EVERY == 0, ranked[terrain.plain(ranked)]
+    if terrain.memory is not None and baselines.size:
         points[:: 2 * _PLAIN_EVERY] = baselines[0]
-        if terrain.rate is not None:
-            points[plain, terrain.rate] = baselines[0, terrain.rate]
     sizes = np.exp(rng.uniform(np.log(_APART[noisy]), np.log(_STRIDE), (_CANDIDATES, 1)))
     points += sizes * rng.normal(size=points.shape).clip(-2, 2)
     if terrain.memory is not None:
         points[:, terrain.memory] = points[:, terrain.memory].clip(_LEAST_MEMORY) * ~plain
+        if terrain.rate is not None and baselines.size:
+            points[plain, terrain.rate] = _bisected(baselines[:, terrain.rate])
     return terrain.inside(points)
+
+
+def _bisected(rates: np.ndarray) -> float:
+    """The middle of the wider gap beside the first of `rates`, or a step beyond if it is at an end.
+
+    Plain SGD is often best just short of diverging, and a smooth model shies away from that cliff.
+    """
+    best = rates[0]
+    below = rates[rates < best].max(initial=best - 2 * _STRIDE)
+    above = rates[rates > best].min(initial=best + 2 * _STRIDE)
+    return float(best + (above if above - best >= best - below else below)) / 2

@@ -44,7 +44,12 @@ def search(
     ledger: Ledger, seed: int, final: Final, pausable: bool, diagnose: Callable[[], None]
 ) -> None:
     """Runs whatever the ledger lacks. `diagnose` raises an error if no rate could ever help."""
-    terrain, sheets, fresh, lucky = ledger.terrain, ledger.sheets, final.fresh_seeds(seed), final.seeds > 1
+    terrain, sheets, fresh, lucky = (
+        ledger.terrain,
+        ledger.sheets,
+        final.fresh_seeds(seed),
+        final.seeds > 1,
+    )
     checked, rate, seeds = fresh[:_CHECKED_SEEDS], 0.0, [seed]
     if terrain.rate is not None:
         rate = probes.probe(ledger, seed, diagnose)
@@ -64,7 +69,9 @@ def search(
         points = _back_off(ledger, CHECKS, points, checked, 2 * len(points) * ledger.steps)
     fresh = [other for other in fresh if other not in seeds]
     fresh = fresh[: max(1, min(final.seeds, ledger.left // (len(points) * ledger.steps)))]
-    _back_off(ledger, FINALISTS, points, sheets[FINALISTS].seeds if FINALISTS in sheets else fresh, 0)
+    _back_off(
+        ledger, FINALISTS, points, sheets[FINALISTS].seeds if FINALISTS in sheets else fresh, 0
+    )
 
 
 def _back_off(

@@ -43,14 +43,20 @@ class Surrogate:
         lengths = lengths * np.exp(rng.normal(0, 0.5, (_DRAWS, size)))
         self._maps = np.eye(size) / lengths[:, None]
         self._maps[:, 1, 0] = -(rng.random(_DRAWS) ** (3 if noisy else 1)) / lengths[:, 0]
-        self._noise = np.exp(rng.uniform(*np.log((0.1, 0.5) if noisy else (0.03, 0.3)), _DRAWS)) ** 2
+        self._noise = (
+            np.exp(rng.uniform(*np.log((0.1, 0.5) if noisy else (0.03, 0.3)), _DRAWS)) ** 2
+        )
         noise = self._noise[:, None, None] * np.eye(len(best))
         factors = np.linalg.cholesky(self._covariance(self._known, self._known) + noise)
         whitened = np.linalg.solve(factors, targets)
         fit = -(whitened**2).sum(axis=1) / 2 - np.log(factors.diagonal(0, 1, 2)).sum(axis=1)
         kept = np.argsort(-fit)[:_KEPT]
         weights = np.exp(fit[kept] - fit.max())
-        self._weights, self._maps, self._noise = weights / weights.sum(), self._maps[kept], self._noise[kept]
+        self._weights, self._maps, self._noise = (
+            weights / weights.sum(),
+            self._maps[kept],
+            self._noise[kept],
+        )
         self._whiten, self._whitened = np.linalg.inv(factors[kept]), whitened[kept]
 
     def expected(self, features: np.ndarray) -> np.ndarray:
@@ -68,7 +74,9 @@ class Surrogate:
         open_ = np.ones(len(features), bool)
         for mask in allowed:
             variance = (1 - (explained**2).sum(axis=1)).clip(0)
-            bound = np.where(mask & open_, mean - daring * np.sqrt(self._weights @ variance), np.inf)
+            bound = np.where(
+                mask & open_, mean - daring * np.sqrt(self._weights @ variance), np.inf
+            )
             if bound[row := int(bound.argmin())] == np.inf:
                 continue
             chosen.append(row)

@@ -2,7 +2,6 @@
 
 import functools
 import math
-import os
 from collections.abc import Sequence
 
 import numpy as np
@@ -34,7 +33,7 @@ def explore(
         tried, left = ledger.points[TRIALS], ledger.left
         # Paused runs that do not fit in memory are replayed, and a final must still be possible.
         affordable = min((left - reserve) // steps, (left - 2 * steps) // (steps + rung))
-        affordable = max(affordable // len(seeds), not len(tried))
+        affordable = max(affordable // len(seeds), 0 if len(tried) else 1)
         count = min(affordable, ledger.batch * (1 if len(tried) else 2))
         if count < 1:
             return
@@ -60,9 +59,11 @@ def judged(ledger: Ledger, noisy: bool) -> np.ndarray:
     """Each trial's badness. One that was stopped is as bad as any that was ahead of it then."""
     standings, sheet = _steadied(ledger), ledger.sheets[TRIALS]
     done, diverged = completed(ledger), (sheet.table.status[sheet.runs] == DIVERGED).any(axis=1)
+    plain = ledger.terrain.plain(ledger.points[TRIALS])
+    rivals = done & (~plain | plain.all())
     for early in map(places, ledger.rungs.values()):
         for cell in np.flatnonzero(~done & ~diverged):
-            if (ahead := standings[done & (early <= early[cell])]).size:
+            if (ahead := standings[rivals & (early <= early[cell])]).size:
                 standings[cell] = ahead[places(ahead).argmax()]
     return tamed(standings, noisy)
 
@@ -96,9 +97,9 @@ def _stop_hopeless(ledger: Ledger, rung: int) -> None:
     leaders = done[np.argsort(places(_steadied(ledger)[done]))[:_LEADERS]]
     hopeless = paused & (place >= len(place) / 2) & (place > place[leaders].max(initial=0))
     hopeless &= _GRACE * 10 ** ledger.terrain.memories(points) <= rung
-    if os.environ.get("NOPRUNE"): hopeless[:] = False
-    # The best so far with momentum and without go on, so that each side has a finalist.
-    for side in (plain := ledger.terrain.plain(points)), ~plain:
-        hopeless &= ~side | (place > place[side].min(initial=len(place)))
+    hopeless &= np.isfinite(early[:, 0])  # The rest are about to be found to have diverged.
+    # The baseline must have had its chance, and momentum must have a finalist.
+    if not (plain := ledger.terrain.plain(points)).all():
+        hopeless &= ~plain & (place > place[~plain].min())
     lost = (table.status[runs] == DIVERGED).any(axis=1)
     ledger.population.stop(runs[hopeless | lost].ravel())

@@ -36,7 +36,9 @@ def test_values_are_plain_and_keep_their_types():
 
 def test_a_small_space_gives_each_cell_once():
     cells = om.sample({"a": [1, 2], "b": ["x", "y", "z"]}, 10)
-    assert sorted((cell["a"], cell["b"]) for cell in cells) == [(a, b) for a in (1, 2) for b in "xyz"]
+    assert sorted((cell["a"], cell["b"]) for cell in cells) == [
+        (a, b) for a in (1, 2) for b in "xyz"
+    ]
 
 
 @pytest.mark.parametrize(
