@@ -5,7 +5,7 @@ from optax_momentum._cells.grid import momentum_range
 from optax_momentum._cells.space import sample
 from optax_momentum._engine.plan import Plan
 from optax_momentum._entry.load import load
-from optax_momentum._entry.paths import plot_paths
+from optax_momentum._entry.paths import plot_paths, plot_steps
 from optax_momentum._entry.sweep import sweep
 from optax_momentum._entry.train import train
 from optax_momentum._entry.tune import tune
@@ -39,6 +39,7 @@ __all__ = [
     "load",
     "momentum_range",
     "plot_paths",
+    "plot_steps",
     "sample",
     "sgd_momentum",
     "sweep",

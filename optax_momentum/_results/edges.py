@@ -1,5 +1,6 @@
 """Whether a cell is at an end of what was tried, so that a better one may lie beyond."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -22,11 +23,12 @@ class End(NamedTuple):
 def open_ends(trials: Trials, cell: int, among: np.ndarray | None = None) -> list[End]:
     """The ends that `cell` is at, of the cells that the mask `among` picks, or of all."""
     cells = trials.cells
-    among = np.ones(cells.size, bool) if among is None else among
+    kin = trials.kin(cell)  # One optimizer's range says nothing of another's.
+    among = kin if among is None else among & kin
     tied = np.flatnonzero(among & (trials.standings == trials.standings[cell]).all(axis=1))
     ends = []
     for name, axis in sorted(cells.axes.items()):
-        if not is_numeric(axis) or len(axis) == 1:
+        if not is_numeric(axis) or len(axis) == 1 or name in trials.ignored(cell):
             continue
         tried, held = cells.column(name)[among], cells.column(name, tied)
         rate = name == trials.rate_axis
@@ -38,7 +40,7 @@ def open_ends(trials: Trials, cell: int, among: np.ndarray | None = None) -> lis
         if held.min() < held.max() and not (rate and trials.stalled(cell)):
             continue
         if name == "momentum":  # Every method with momentum becomes the one at 0.
-            tried = axis
+            tried = cells.column(name)[kin]
         for side, value, last in (
             ("low", held.min(), tried.min()),
             ("high", held.max(), tried.max()),
@@ -46,6 +48,11 @@ def open_ends(trials: Trials, cell: int, among: np.ndarray | None = None) -> lis
             if value == last and _can_pass(name, value.item(), side):
                 ends.append(end(trials, name, side, value.item()))
     return ends
+
+
+def advice(ends: Sequence[End]) -> str:
+    *others, last = (end.advice for end in ends)
+    return f"{', '.join(others)} and {last}" if others else last
 
 
 def end(trials: Trials, name: str, side: str, value: float) -> End:
