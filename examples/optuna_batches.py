@@ -1,4 +1,4 @@
-"""Let Optuna choose the cells, and train each batch of them at once. It needs `pip install optuna`."""
+"""Optuna chooses the cells, and each batch trains at once. It needs `pip install optuna`."""
 
 import numpy as np
 import optuna

@@ -70,7 +70,7 @@ class Logbook:
         ledger, parts = self._ledger, dict(record.parts)
         ledger.spent_before = self.check(record, folder)
         added = ledger.budget - record.notes[PROGRESS]["budget"]
-        # With room for more trials and a whole new final, that final gets its larger number of seeds.
+        # With room for more trials and a whole new final, the new one can have more seeds.
         if added >= (final.places * final.seeds + 2) * ledger.steps:
             parts.pop(FINALISTS, None)
         for stage, part in parts.items():
@@ -86,7 +86,7 @@ class Logbook:
             self._ledger.read(part.arrays["points"]),
             part.dataset["seed"].values.tolist(),
         )
-        # A stage of short runs has a length of its own, and is not to be carried on to the full one.
+        # A stage of short runs has its own length, and is not to be carried on to the full one.
         facts = Facts.from_attrs(part.dataset.attrs)
         options = self._options | {"steps": facts.steps}
         return Earlier(part, folder, cells, seeds, options), cells, seeds

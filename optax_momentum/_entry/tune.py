@@ -24,12 +24,11 @@ from optax_momentum._entry.points import choose_points
 from optax_momentum._entry.watch import Watch
 from optax_momentum._results.tuning import Tuning
 from optax_momentum._search.ledger import CHECKS, FINALISTS, PROBES, TRIALS, Ledger
+from optax_momentum._search.probes import guess_scale
 from optax_momentum._search.sheet import DEFAULT_POINTS, Goal, Timeline, spaced
 from optax_momentum._search.stages import Final, search
 from optax_momentum._search.terrain import MOMENTUM, RATE, Terrain
 from optax_momentum._store.folder import Folder
-from optax_momentum._training.curvature import Surface
-from optax_momentum._training.problem import Problem
 
 _LEAST_BUDGET = 10
 _TRIAL_POINTS, _TAIL_SHARE = 40, 0.125  # A noisy trial is scored at this share of its points.
@@ -139,7 +138,13 @@ def tune(
             logbook.restore(record, stored and checkpoint, final)
 
         def work() -> None:
-            search(ledger, seed, final, pausable, functools.partial(_diagnose, variants[0], seed))
+            search(
+                ledger,
+                seed,
+                final,
+                pausable,
+                functools.partial(guess_scale, variants[0].staged.source, seed),
+            )
 
         def save(tuning: Tuning) -> None:
             with where.together():
@@ -189,13 +194,3 @@ def _timelines(
     if pausable and any(variant.noisy for variant in variants):
         trial = trial._replace(scored=int(_TAIL_SHARE * len(trial.points)))
     return {PROBES: brief, TRIALS: trial, CHECKS: brief, FINALISTS: final}
-
-
-def _diagnose(variant: Variant, seed: int) -> None:
-    """Raises an error if the loss or its gradient is not finite at the start, or it is flat."""
-    problem = variant.staged.source
-    if isinstance(problem, Problem) and not Surface(problem, seed, batches=4).slope.any():
-        raise ValueError(
-            "The loss is flat at the starting point: its gradient is 0, so no learning rate would "
-            "move it. Start elsewhere, or check that the loss depends on params."
-        )

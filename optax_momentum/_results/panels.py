@@ -38,8 +38,12 @@ class _Frame(NamedTuple):
 
 
 def draw_axes(
-    trials: Trials, ax: "Axes | Sequence[Axes] | None", names: Sequence[str] | None
+    trials: Trials,
+    ax: "Axes | Sequence[Axes] | None",
+    names: Sequence[str] | None,
+    chosen: int | None = None,
 ) -> "Figure":
+    """`chosen` is a cell that has won on other seeds."""
     facts, names = trials.facts, _read_names(trials, names)
     lines = {name: _lines(trials, name) for name in names}
     frame = _frame(trials, [found for own in lines.values() for found in own.values()])
@@ -47,7 +51,12 @@ def draw_axes(
     size = (max(6, 3.2 * columns), 2.7 * -(-len(names) // columns) + 1)
     figure, panels = canvases(ax, len(names), columns, figsize=size, sharey=True)
     for name, panel in zip(names, panels, strict=True):
-        _draw(trials, panel, name, lines[name], frame)
+        places = _place(trials, panel, name)
+        _draw(trials, panel, name, places, lines[name], frame)
+        if chosen is not None:
+            line = {"color": "black", "linestyle": "--", "linewidth": 1}
+            x = places[trials.cells.codes(name, chosen)]
+            panel.axvline(x, label="winner", **line)
     source = f"{facts.scored_on} ".removeprefix("no ")
     for panel in panels[:: columns if ax is None else len(panels)]:
         panel.set_ylabel(f"final {source}{facts.metric}")
@@ -109,9 +118,11 @@ def _frame(trials: Trials, lines: list[Ranges]) -> _Frame:
     return _Frame(sign * best, sign * worst, False)
 
 
-def _draw(trials: Trials, ax: Any, name: str, lines: dict[str, Ranges], frame: _Frame) -> None:
+def _draw(
+    trials: Trials, ax: Any, name: str, places: np.ndarray, lines: dict[str, Ranges], frame: _Frame
+) -> None:
     """Each line over faint dots for its cells, and beyond the worst score a mark where none is."""
-    places, codes = _place(trials, ax, name), trials.cells.codes(name)
+    codes = trials.cells.codes(name)
     joined, sampled = is_numeric(trials.cells.axes[name]), is_sampled(trials, name)
     scores, rising = trials[trials.facts.metric], frame.worst > frame.best
     ax.set(yscale="log" if frame.log else "linear", ylim=sorted((frame.at(-0.1), frame.at(1.16))))

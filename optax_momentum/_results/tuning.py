@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import os
+from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -12,6 +13,7 @@ from optax_momentum._programs.arrays import PyTree
 from optax_momentum._results import report, result, tuning_findings
 from optax_momentum._results.findings import Finding
 from optax_momentum._results.maps import WINNER, add_legend, draw_map
+from optax_momentum._results.panels import draw_axes
 from optax_momentum._results.result import Result
 from optax_momentum._results.run import Run
 from optax_momentum._search.ledger import STAGES
@@ -76,9 +78,11 @@ class Tuning:
     def plot(self, ax: "Axes | None" = None) -> "Figure":
         """Draws the trials over η and γ, in the colours of their scores, and marks the finalists.
 
-        Without those two axes, it draws the first two that there are.
+        Without those two axes it draws the first two that there are, and a single axis as a curve.
         """
         trials, finalists = self._searched()._trials, self._stages.finalists
+        if len(trials.varied) < 2:
+            return self.plot_axes(ax, names=[*trials.varied, *trials.cells.axes][:1])
         rates, momenta = (trials.cells.axes.get(n, np.array([""])) for n in _USUAL)
         usual = is_numeric(rates) and is_numeric(momenta) and rates.min() > 0 and momenta.max() < 1
         marked = bool(usual and finalists)
@@ -100,6 +104,20 @@ class Tuning:
         ax_.set(xscale="log", xlim=(rates.min() / 1.5, rates.max() * 1.5))
         add_legend(ax_)
         return figure
+
+    def plot_axes(
+        self, ax: "Axes | Sequence[Axes] | None" = None, *, names: Sequence[str] | None = None
+    ) -> "Figure":
+        """Draws a panel for each axis, with the trials' scores and a line at the winner's value.
+
+        Args:
+            ax: Where to draw, with one for each panel. By default, on a new figure.
+            names: The axes to draw. By default, all that have more than one value.
+        """
+        trials, finalists, chosen = self._searched()._trials, self._stages.finalists, None
+        if self._stages.finished and finalists and (best := finalists.best()) is not None:
+            chosen = tuning_findings.trial_of(trials, finalists, best)
+        return draw_axes(trials, ax, names, chosen)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes every stage and the winner's parameters to one file, for `om.load`."""

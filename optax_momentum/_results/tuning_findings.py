@@ -1,4 +1,4 @@
-"""What a tuning found: the finalists give the verdicts, and the trials show how far to trust them."""
+"""What a tuning found: the finalists' verdicts, and how far the trials bear them out."""
 
 import dataclasses
 import functools
@@ -42,8 +42,8 @@ def find(stages: Stages, spent: int, budget: int) -> dict[str, Finding]:
         found = [Finding("unfinished", text, {}, "Pass it as start= to carry on.")]
     if trials and len(trials.seeds) > 1:
         text = (
-            f"A learning_rate that suits seed {trials.seeds[0]} did harm on seed {trials.seeds[1]}, "
-            "so every trial ran on both."
+            f"A learning_rate that suits seed {trials.seeds[0]} did harm on seed "
+            f"{trials.seeds[1]}, so every trial ran on both."
         )
         found.append(Finding("seeds_differ", text, {"seeds": trials.seeds}))
     found.append(_spending(stages, spent, budget))
@@ -58,7 +58,7 @@ def _verdicts(trials: Trials, finalists: Trials) -> Iterator[Finding]:
             counts = statuses(trials, finalists).data
             runs = trials["status"].size + finalists["status"].size
             text = f"{counts['diverged']:,} of {runs:,} runs diverged"
-            text += f", and {counts['pruned']:,} were stopped early" * bool(counts["pruned"])
+            text += f", and {counts['pruned']:,} stopped early" * bool(counts["pruned"])
             yield Finding(kind, f"{text}.", counts)
         elif kind == "momentum":
             ends = functools.partial(_open_ends, trials, finalists)
@@ -75,7 +75,7 @@ def trial_of(trials: Trials, finalists: Trials, finalist: int) -> int | None:
 
 
 def _open_ends(trials: Trials, finalists: Trials, finalist: int, _: np.ndarray) -> list[edges.End]:
-    """The ends that a finalist is at, among the trials on its side of γ = 0 that had their chance."""
+    """The ends that a finalist is at, among the finished trials on its side of γ = 0."""
     side = (trials.cells.momenta() == 0) == (finalists.cells.momenta(finalist) == 0)
     if (cell := trial_of(trials, finalists, finalist)) is not None:
         judged = ~trials.any_seed("pruned") | trials.any_seed("diverged")

@@ -79,7 +79,7 @@ class Ledger:
     def add(
         self, stage: str, points: np.ndarray, seeds: Sequence[int], allowance: float = np.inf
     ) -> np.ndarray:
-        """Adds the new ones of `points`, while `allowance` lasts. Returns the cells that are there."""
+        """Adds the new ones of `points` while `allowance` lasts, and returns all that are there."""
         numbers, keys = self._numbers[stage], list(map(identity, self.terrain.cells(points)))
         new = [row for row, key in enumerate(keys) if key not in numbers and keys.index(key) == row]
         new = new[: int(np.clip(allowance / (self.length(stage) * len(seeds)), 0, len(new)))]

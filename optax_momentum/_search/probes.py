@@ -8,6 +8,9 @@ from optax_momentum._engine.table import COMPLETE, DIVERGED
 from optax_momentum._search.ledger import CHECKS, PROBES, Ledger
 from optax_momentum._search.ranking import badness
 from optax_momentum._search.sheet import Sheet
+from optax_momentum._training.curvature import Surface
+from optax_momentum._training.data import Source
+from optax_momentum._training.problem import Problem
 
 _FIRST = np.arange(-4.0, 2.0)  # In powers of ten, as are all rates here.
 _BEYOND = np.array([1.0, 2.0, 4.0, 6.0])
@@ -16,16 +19,16 @@ _PROBE_SHARE, _SEED_SHARE = 0.2, 0.1  # The most of the budget, for probes and t
 _UNMOVED = 1e-5  # A loss that changes by this share of itself has only been rounded.
 
 
-def probe(ledger: Ledger, seed: int, diagnose: Callable[[], None]) -> float:
+def probe(ledger: Ledger, seed: int, guess: Callable[[], float]) -> float:
     """The best effective rate for a short run. Probes move on until it is not at an end.
 
-    `diagnose` is called if the first probes all end alike, which bodes ill for the rest.
+    If the first probes all end alike, they say nothing of the scale, and `guess` is asked for it.
     """
     terrain, length, rates = ledger.terrain, ledger.length(PROBES), _FIRST
     most = max(1, int(_PROBE_SHARE * ledger.budget) // length)
     if most < len(rates):
         rates = np.linspace(_FIRST[0], _FIRST[-1], most + 2)[1:-1]
-    tried = np.zeros(0, int)
+    tried, lead = np.zeros(0, int), None
     while True:
         allowance = min(ledger.left, (most - len(ledger.points[PROBES])) * length)
         cells = ledger.add(PROBES, terrain.centre(rates), [seed], allowance)
@@ -34,8 +37,15 @@ def probe(ledger: Ledger, seed: int, diagnose: Callable[[], None]) -> float:
         tried = np.union1d(tried, cells)
         known = ledger.points[PROBES][tried, terrain.rate]
         losses = _losses(ledger.sheets[PROBES], tried)
-        if first and (losses == losses[0]).all():
-            diagnose()
+        if (
+            first
+            and (losses == losses[0]).all()
+            and not _FIRST[0] <= (far := guess()) <= _FIRST[-1]
+        ):
+            rates, lead = np.round(far) + np.array([0.0, -1, 1]), far
+            continue
+        if lead is not None and (losses == losses[0]).all() and not more:
+            return lead
         # Rates too small to move the loss tie, and so do rates that all fail.
         tied = known[losses == losses.min()]
         best = float(tied.max() if np.isfinite(losses.min()) else tied.min())
@@ -47,6 +57,25 @@ def probe(ledger: Ledger, seed: int, diagnose: Callable[[], None]) -> float:
             rates = best + gaps[np.abs(gaps) > _FINEST] / 2
         else:
             rates = best + (-_BEYOND if above.size or losses.min() == np.inf else _BEYOND)
+
+
+def guess_scale(source: Source, seed: int) -> float:
+    """A rate's power of ten, from the curvature. It raises an error if no rate could ever help."""
+    if not isinstance(source, Problem):
+        return 0
+    surface = Surface(source, seed, batches=4)
+    if (slope := float(np.linalg.norm(surface.slope))) == 0:
+        raise ValueError(
+            "The loss is flat at the starting point: its gradient is 0, so no learning rate would "
+            "move it. Start elsewhere, or check that the loss depends on params."
+        )
+    try:
+        curvature = surface.curvature(tolerance=0.01)
+    except FloatingPointError:
+        curvature = 0
+    # Where the loss hardly curves upwards, a step of the parameters' own size is the only scale.
+    by_size = (float(np.linalg.norm(surface.position)) or 1) / slope
+    return float(np.log10(1 / curvature if curvature * by_size > 1e-6 else by_size / 10))
 
 
 def compare_seeds(ledger: Ledger, rate: float, seeds: Sequence[int]) -> tuple[float, list[int]]:

@@ -58,7 +58,7 @@ def following(
     allowed = [new] * count
     if terrain.memory is not None and (new & plain).any():
         allowed = [new & (plain == (turn % _PLAIN_EVERY == 1)) for turn in turns]
-    return candidates[model.choose(features, allowed, _DARING)]
+    return candidates[model.choose(features, allowed, _DARING, _APART[noisy])]
 
 
 def finalists(

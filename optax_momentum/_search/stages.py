@@ -41,9 +41,9 @@ class Final(NamedTuple):
 
 
 def search(
-    ledger: Ledger, seed: int, final: Final, pausable: bool, diagnose: Callable[[], None]
+    ledger: Ledger, seed: int, final: Final, pausable: bool, guess: Callable[[], float]
 ) -> None:
-    """Runs whatever the ledger lacks. `diagnose` raises an error if no rate could ever help."""
+    """Runs whatever the ledger lacks. `guess` is a costly way to the power of ten of a rate."""
     terrain, sheets, fresh, lucky = (
         ledger.terrain,
         ledger.sheets,
@@ -52,7 +52,7 @@ def search(
     )
     checked, rate, seeds = fresh[:_CHECKED_SEEDS], 0.0, [seed]
     if terrain.rate is not None:
-        rate = probes.probe(ledger, seed, diagnose)
+        rate = probes.probe(ledger, seed, guess)
         if lucky and TRIALS not in sheets:
             rate, hardest = probes.compare_seeds(ledger, rate, checked)
             seeds += hardest

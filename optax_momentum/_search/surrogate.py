@@ -43,9 +43,8 @@ class Surrogate:
         lengths = lengths * np.exp(rng.normal(0, 0.5, (_DRAWS, size)))
         self._maps = np.eye(size) / lengths[:, None]
         self._maps[:, 1, 0] = -(rng.random(_DRAWS) ** (3 if noisy else 1)) / lengths[:, 0]
-        self._noise = (
-            np.exp(rng.uniform(*np.log((0.1, 0.5) if noisy else (0.03, 0.3)), _DRAWS)) ** 2
-        )
+        least, most = (0.1, 0.5) if noisy else (0.03, 0.3)  # Of the spread of the badness.
+        self._noise = (least * (most / least) ** rng.random(_DRAWS)) ** 2
         noise = self._noise[:, None, None] * np.eye(len(best))
         factors = np.linalg.cholesky(self._covariance(self._known, self._known) + noise)
         whitened = np.linalg.solve(factors, targets)
@@ -63,11 +62,13 @@ class Surrogate:
         """The badness that cells would have without their luck."""
         return self._mean(self._whiten @ self._covariance(self._known, features))
 
-    def choose(self, features: np.ndarray, allowed: list[np.ndarray], daring: float) -> list[int]:
+    def choose(
+        self, features: np.ndarray, allowed: list[np.ndarray], daring: float, apart: float
+    ) -> list[int]:
         """One promising row of `features` for each mask in `allowed`, while there are any.
 
         Promise is a low expected badness, or doubt, which counts `daring` times. Each choice lowers
-        the doubt around it as if it had been run, so a batch spreads out.
+        the doubt around it as if it had been run, so a batch spreads out. No two are within `apart`.
         """
         explained = self._whiten @ self._covariance(self._known, features)
         mean, chosen = self._mean(explained), []
@@ -80,7 +81,7 @@ class Surrogate:
             if bound[row := int(bound.argmin())] == np.inf:
                 continue
             chosen.append(row)
-            open_ &= np.abs(features - features[row]).max(axis=1) > 0
+            open_ &= np.abs(features - features[row]).max(axis=1) > apart
             shared = self._covariance(features[[row]], features)
             shared -= explained[:, None, :, row] @ explained
             shared /= np.sqrt(variance[:, row] + self._noise)[:, None, None]

@@ -60,11 +60,11 @@ class Terrain:
         return points
 
     def inside(self, points: np.ndarray) -> np.ndarray:
-        """The nearest points that stand for cells."""
+        """`points`, moved to where they stand for cells."""
         points = points.copy()
         for column, axis in enumerate(self.ranges.values(), self._shares.start):
-            if axis.choices is None:
-                points[:, column] = points[:, column].clip(_MARGIN, 1 - _MARGIN)
+            if axis.choices is None:  # Reflected, or else points would pile up at the ends.
+                points[:, column] = (1 - abs(1 - abs(points[:, column]))).clip(_MARGIN, 1 - _MARGIN)
             else:
                 index = (points[:, column] * len(axis.choices)).astype(int)
                 points[:, column] = axis.shares()[index.clip(0, len(axis.choices) - 1)]

@@ -98,22 +98,23 @@ def test_trials_take_a_second_seed_where_starting_points_differ_widely():
 
 
 def test_finalists_that_diverge_on_fresh_seeds_get_lower_rates():
-    def init(key):  # The other seeds are steeper, but not so much that short runs would show it.
-        return jnp.float32(1), jnp.where(jax.random.key_data(key)[-1] == 0, 1.0, 1.5)
+    def init(key):  # The other seeds are steeper, but a third of the best rate is safe on them.
+        return jnp.where(jax.random.key_data(key)[-1] == 0, 1.0, 1.7)
 
-    def loss(p, state):
-        return p * state + jnp.where(p * state < -500, jnp.nan, 0) * p, state
-
-    tuned = om.tune(om.Problem(loss, init=init, stateful=True), steps=64, budget=40)
+    tuned = om.tune(om.Problem(lambda p: p**4, init=init), steps=100, budget=40)
+    assert "diverged" in tuned.checks.dataset["status"]
+    assert (tuned.finalists.dataset["status"] == "complete").all()
     assert "backed_off" in tuned.findings
-    assert -500 <= tuned.best.loss < -100
-    assert tuned.steps_spent <= 40 * 64
+    assert tuned.steps_spent <= 40 * 100
 
 
-@pytest.mark.parametrize(("state", "seeds"), [(0.0, 1), (jax.random.key(0), 2)])
-def test_only_a_state_with_keys_needs_several_seeds(state, seeds):
-    problem = om.Problem(lambda p, state: (p**2, state), (1.0, state), stateful=True)
-    assert om.tune(problem, steps=40, budget=10).finalists.dataset.sizes["seed"] == seeds
+@pytest.mark.parametrize(("stochastic", "seeds"), [(False, 1), (True, 2)])
+def test_only_a_problem_with_luck_needs_several_seeds(stochastic, seeds):
+    def loss(p, key=None):
+        return (p - (0 if key is None else jax.random.normal(key) / 100)) ** 2
+
+    tuned = om.tune(om.Problem(loss, 1.0, stochastic=stochastic), steps=40, budget=10)
+    assert tuned.finalists.dataset.sizes["seed"] == seeds
 
 
 @pytest.mark.parametrize(("steps", "budget"), [(1, 10), (7, 11), (50, 10), (20, 100)])
@@ -169,7 +170,7 @@ def test_an_optimizer_with_no_momentum(standard_promotion):
     assert list(tuned.best.hyperparams) == ["learning_rate"]
     assert tuned.best.loss < 1.5 * np.linalg.lstsq(X, Y)[1][0] / len(Y)
     assert "momentum" not in tuned.findings
-    assert tuned.plot().axes[0].get_xscale() == "log"
+    assert tuned.plot().axes[0].get_ylabel() == "final training loss"
 
 
 @functools.cache
@@ -349,6 +350,13 @@ def test_the_findings_and_the_map_have_every_trial():
             assert (cell["learning_rate"], 1 - cell["momentum"]) in drawn
             assert ax.get_xlim()[0] < cell["learning_rate"] < ax.get_xlim()[1]
     assert f"Spent {tuned.steps_spent:,} of 1,800 steps" in str(tuned)
+
+
+def test_each_axis_has_a_panel_with_a_line_at_the_winner():
+    panels = {panel.get_xlabel(): panel for panel in targeted().plot_axes().axes}
+    assert set(panels) == {"aim", "shift", "learning rate η"}
+    (line,) = (x for x in panels["aim"].lines if x.get_label() == "winner")
+    assert line.get_xdata()[0] == targeted().best.hyperparams["aim"]
 
 
 @pytest.mark.parametrize(

@@ -111,7 +111,8 @@ def test_tune_gives_no_verdict_while_plain_sgd_is_at_the_edge_of_its_trials():
     found = tuned.findings["momentum"]
     assert found.data["baseline_hyperparams"]["learning_rate"] == plain["learning_rate"].max()
     assert found.data["helped"] is None
-    assert "om.sweep to try learning_rate above" in found.next_step
+    assert found.next_step.startswith("Raise budget, or use om.sweep to try")
+    assert "learning_rate above" in found.next_step
 
 
 # Sweeps that found nothing
