@@ -68,7 +68,8 @@ class Surrogate:
         """One promising row of `features` for each mask in `allowed`, while there are any.
 
         Promise is a low expected badness, or doubt, which counts `daring` times. Each choice lowers
-        the doubt around it as if it had been run, so a batch spreads out. No two are within `apart`.
+        the doubt around it as if it had been run, so a batch spreads out. No two are
+        within `apart` of each other.
         """
         explained = self._whiten @ self._covariance(self._known, features)
         mean, chosen = self._mean(explained), []
