@@ -8,6 +8,7 @@ from optax_momentum._checks import whole_number
 from optax_momentum._engine.devices import Devices
 from optax_momentum._engine.steps import Steps, varying
 from optax_momentum._programs.arrays import count_bytes
+from optax_momentum._programs.program import Program, walk
 from optax_momentum._programs.rewrites import scalars
 from optax_momentum._programs.work import Work, count_work
 
@@ -16,8 +17,13 @@ _OPEN: Any = None
 # Work is counted in bytes moved. The CPU's figures were fitted on the benchmark's workloads.
 _PER_OPERATION = 1500  # The cost of launching any operation.
 _AMPLE, _ENOUGH = 20, 5  # A tile's own work, as a multiple of the work that each tile repeats.
+_LEAST_STEP = 2**21  # A tile's work in one step, for the host's cost of each call to be light.
 _SCORING_BYTES = 2**25
 _LEAST_SCALAR_TILE = 512  # Below this, the extra operations cost more than they save.
+# Compiling quickly takes a sixth of the time for each equation, but does not share out equal ones.
+# Its time for one equation is what the slower code loses over so much work.
+_QUICKER, _PER_COMPILED = 6, 2 * 10**8
+_CONVOLUTION = "conv_general_dilated"  # Under `vmap` it has groups, and then no fast kernel on CPU.
 # An accelerator moves about 10 MB in the few microseconds that a launch takes.
 _PER_LAUNCH = 10**7
 _CHUNK, _CHUNK_BYTES = 32, 5 * 10**11  # The latter is about a quarter of a second.
@@ -36,6 +42,7 @@ class Plan:
         convolutions: `"product"` computes them as matrix products, `"native"` leaves that to XLA,
             and `"auto"` chooses for each.
         scalars: Whether a tiny model's arrays are computed one element at a time.
+        quick: Whether to compile for a CPU in about half the time, to slower code.
         score_tile: How many runs of a tile are scored at once. It divides their number.
         threads: How many tiles are in flight at once.
         wave: The most runs that are held in memory at once.
@@ -55,6 +62,7 @@ class Plan:
     loop: Literal["scan", "host"] = _OPEN
     convolutions: Literal["auto", "product", "native"] = _OPEN
     scalars: bool = _OPEN
+    quick: bool = _OPEN
     score_tile: int = _OPEN
     threads: int = _OPEN
     wave: int = _OPEN
@@ -68,6 +76,7 @@ class Plan:
             ("loop", ("scan", "host")),
             ("convolutions", ("auto", "product", "native")),
             ("scalars", (True, False)),
+            ("quick", (True, False)),
         ):
             if (value := getattr(self, name)) not in (None, *allowed):
                 raise ValueError(f"Plan's {name} must be one of {allowed}, but is {value!r}.")
@@ -86,10 +95,11 @@ class Plan:
 
 
 class Demand(NamedTuple):
-    """What a family is to run: so many cells on so many seeds, stopping every so many steps."""
+    """What a family is to run: cells on seeds for so many steps, stopping every `stride`."""
 
     cells: int
     seeds: int
+    steps: int
     stride: int
 
 
@@ -107,19 +117,27 @@ def propose(steps: Steps, demand: Demand, devices: Devices, wanted: Plan) -> Pla
     cells = math.ceil(demand.cells / math.ceil(devices.count / seeds))
     seeds = math.ceil(seeds / devices.count)
     threads = 1 if chunked else wanted.threads or max(1, devices.cores // devices.per_process)
-    tile, lanes = (
-        _fill_device(work, cells, seeds) if chunked else _fit_cache(work, cells, seeds, threads)
-    )
+    if chunked:
+        tile, lanes = _fill_device(work, cells, seeds)
+    elif step.uses(_CONVOLUTION):
+        tile, lanes = 1, 1
+    else:
+        tile, lanes = _fit_cache(work, cells, seeds, threads)
     if wanted.wave:
         tile = min(tile, max(1, wanted.wave // devices.count))
         lanes = min(lanes, max(1, wanted.wave // devices.count // tile))
     # A tile that is given fixes the rounding, whatever the number of seeds.
     lanes = 1 if streamed else wanted.seeds or (1 if wanted.tile else lanes)
     tile = wanted.tile or tile
-    scoring = count_work(steps.score(first.scoring.first)[1].body).each
-    at_once = tile * lanes if chunked else _SCORING_BYTES // max(1, scoring)
+    scores = steps.score(first.scoring.first)[1]
+    fitting = (
+        1 if scores.uses(_CONVOLUTION) else _SCORING_BYTES // max(1, count_work(scores.body).each)
+    )
+    at_once = tile * lanes if chunked else fitting
     tiles = math.ceil(cells / tile) * math.ceil(seeds / lanes)
     most = max(1, min(_CHUNK, int(_CHUNK_BYTES // (work.shared + tile * lanes * work.each + 1))))
+    total = demand.cells * demand.seeds * demand.steps * (work.each + work.shared / tile)
+    is_short = total < _quick_saving(step)
     return Plan(
         tile=tile,
         seeds=lanes,
@@ -128,6 +146,7 @@ def propose(steps: Steps, demand: Demand, devices: Devices, wanted: Plan) -> Pla
         loop=wanted.loop or "scan",
         convolutions=wanted.convolutions or "auto",
         scalars=_as_scalars(steps, wanted, not chunked and tile >= _LEAST_SCALAR_TILE),
+        quick=is_short and not (chunked or wanted.tile) if wanted.quick is None else wanted.quick,
         score_tile=divisor(tile * lanes, wanted.score_tile or at_once),
         threads=threads if wanted.threads else min(threads, tiles),
         wave=wanted.wave or demand.cells * demand.seeds,
@@ -144,6 +163,12 @@ def evenly(count: int, most: float, multiple: int = 1) -> int:
     return math.ceil(count / (math.ceil(count / max(1, most) / multiple) * multiple))
 
 
+def _quick_saving(step: Program) -> float:
+    """The most work for which it pays to compile quickly."""
+    kinds = [(e.name, *(getattr(v.aval, "shape", ()) for v in e.invars)) for e in walk(step.body)]
+    return _PER_COMPILED * (_QUICKER * len(set(kinds)) - len(kinds))
+
+
 def _fit_cache(work: Work, cells: int, seeds: int, threads: int) -> tuple[int, int]:
     """The narrowest tile that makes light of what each tile repeats, so that it stays in cache."""
     if work.shared > work.each * cells:  # A frozen backbone, say. XLA's threads can share that out.
@@ -151,7 +176,8 @@ def _fit_cache(work: Work, cells: int, seeds: int, threads: int) -> tuple[int, i
     launches = work.operations * _PER_OPERATION
     even = (work.shared + launches) / max(1, work.each)
     # Several tiles for each thread let diverged runs be packed away, if they are not too narrow.
-    tile = min(_AMPLE * even, max(_ENOUGH * even, cells * seeds / (4 * threads)))
+    ample = max(_AMPLE * even, _LEAST_STEP / max(1, work.each))
+    tile = min(ample, max(_ENOUGH * even, cells * seeds / (4 * threads)))
     if tile < 3:  # Without `vmap`, the program is simpler and compiles sooner.
         return 1, 1
     if tile < 2 * cells or seeds == 1:

@@ -337,7 +337,7 @@ class Population:
         return wave.score(batches, among)
 
     def _score_start(self, wave: Wave) -> None:
-        """Cells of one seed start alike, so one of them is scored unless the score reads an axis."""
+        """Cells of one seed start alike, so one is scored unless the score reads an axis."""
         table, runs, family = self.table, wave.runs, wave.compiled.family
         first, seeds = family.first, table.seed[wave.runs].tolist()
         state = family.begin().program.spread(False, True, True, False)
@@ -380,7 +380,7 @@ class Population:
                 table.status[runs] = np.where(np.isfinite(judged).all(axis=0), COMPLETE, DIVERGED)
                 kept = np.concatenate([runs, *(held.runs for held in self.held)])
                 kept = kept[table.status[kept] != PENDING]
-                self._release(np.setdiff1d(kept, wanted := keep(kept)))
+                self._release(kept[~np.isin(kept, wanted := keep(kept))])
                 self.held += wave.hold(wanted)
             if target == wave.course.last or not pause:
                 self._wave = None

@@ -133,7 +133,7 @@ class Wave:
     def score(
         self, batches: Iterable[PyTree], among: np.ndarray
     ) -> tuple[np.ndarray, dict[str, Any]]:
-        """The mean scores over the examples in `batches`, for the tiles that hold any of `among`."""
+        """The mean scores over the examples in `batches`, of the tiles with any of `among`."""
         devices, tiles = self._devices, self._tiles
         if len(among) < len(self.runs):
             tiles = [tile for tile in tiles if np.isin(tile.runs[tile.live], among).any()]
@@ -225,7 +225,7 @@ class Wave:
         """The calls that lead to `stop`, and the points that each passes."""
         compiled, course, start = self.compiled, self.course, self.step
         size, period = compiled.span_steps(self._rows), compiled.plan.chunk or CHECK_PERIOD
-        points = np.append(course.points, course.last + size)
+        points = np.concatenate([course.points, [course.last + size]])
         windows = np.diff(points, prepend=course.first - 1).astype(np.int32)
         while start < stop:
             slots = np.searchsorted(points, np.arange(start, start + size + 1))

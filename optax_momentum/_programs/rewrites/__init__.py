@@ -1,22 +1,67 @@
-"""Faster forms of a training step on CPU that give the same values, to rounding."""
+"""Faster forms of a training step on CPU that give the same values, to rounding.
 
+All of them come after `grad`, so nothing that they make is differentiated.
+"""
+
+import functools
 from collections.abc import Callable
 from typing import Any
 
-from optax_momentum._programs.program import Program, Var
+import jax
+
+from optax_momentum._programs.arrays import PyTree
+from optax_momentum._programs.program import Equation, Program, trace, walk
+from optax_momentum._programs.rewrites import convolution, indexing, layout, logarithm, pooling
+from optax_momentum._programs.rewrites.splice import Replacement, splice
+
+_MOST_TINY = 64  # With arrays no larger, XLA may compile a whole loop as one kernel.
+
+TILE_OPTIONS = (
+    {"xla_disable_hlo_passes": "cse_barrier_expander,small-while-loop-hoisting"}
+    if jax.__version_info__ < (0, 12)
+    else {}
+)
+"""What `for_a_tile` needs of the compiler. Older versions drop barriers before they fuse loops.
+
+The second pass must go with the first, since it aborts the process on a barrier in a tiny loop.
+"""
 
 
-def for_one_run(program: Program, varying: set[Var], products: bool | None) -> Program:
-    """Rewrites one run's step or scores, after `grad` and before `vmap`.
+def for_one_run(program: Program, products: bool | None) -> Program:
+    """Replaces the equations that XLA is slow at, in one run's step or scores.
 
     Args:
         program: What to rewrite. The result has the same inputs and outputs.
-        varying: Its values that differ between the cells of a tile.
         products: Whether convolutions become matrix products, or `None` to choose for each.
     """
-    return program
+    passes: list[Callable[[Equation], Replacement | None]] = [
+        functools.partial(convolution.choose, products),
+        indexing.choose,
+        logarithm.choose,
+        pooling.choose,
+    ]
+
+    def choose(equation: Equation) -> Replacement | None:
+        return next(filter(None, (one(equation) for one in passes)), None)
+
+    return splice(program, choose)
 
 
-def for_a_tile(function: Callable[..., Any]) -> Callable[..., Any]:
-    """Rewrites a function of a whole tile, after `vmap`. It is called inside a trace."""
-    return function
+def with_products(program: Program) -> Program:
+    """Makes every convolution a matrix product and changes nothing else, as for an accelerator."""
+    return splice(program, functools.partial(convolution.choose, True))
+
+
+def is_large(program: Program, runs: int) -> bool:
+    """Whether `for_a_tile` is worthwhile for so many runs of `program`."""
+    avals = (var.aval for equation in walk(program.body) for var in equation.outvars)
+    return runs * max((getattr(aval, "size", 0) for aval in avals), default=0) > _MOST_TINY
+
+
+def for_a_tile(function: Callable[..., Any], *args: PyTree) -> PyTree:
+    """Calls `function` inside a trace, with each array's axes in the order that suits the CPU.
+
+    It should hold the whole loop over steps, so that the state is transposed only at its ends.
+    """
+    program = trace(function, *args)
+    return program.unflatten(layout.replay(program, jax.tree.leaves(args)))
