@@ -112,7 +112,7 @@ class Ledger:
         # On a CPU, a few trials gain less from sharing a tile than it costs to compile.
         apart = self.batch <= _LEAST_BATCH and not population.devices.chunked
         cells = min(self.batch, population.devices.cores) if apart else self.batch
-        demand = Demand(cells, 1, self.length(PROBES))
+        demand = Demand(cells, 1, steps=self.budget // cells, stride=self.length(PROBES))
         families = dict.fromkeys(sheet.families[variant] for variant in waiting)
         if new := {family: demand for family in families if family not in population.plans}:
             population.prepare(new, {})
