@@ -113,7 +113,8 @@ def tune(
     final = Final.within(budget, any(variant.depends_on_seed for variant in variants))
     # Each score would read such a stream again.
     pausable = not any(variant.scoring.rereads for variant in variants)
-    timelines = _timelines(variants, budget, pausable, bool(epochs))
+    noisy = any(variant.noisy for variant in variants)
+    timelines = _timelines(variants, budget, noisy and pausable, bool(epochs))
     options = {
         "steps": recipe.steps,
         "epochs": recipe.epochs,
@@ -138,13 +139,8 @@ def tune(
             logbook.restore(record, stored and checkpoint, final)
 
         def work() -> None:
-            search(
-                ledger,
-                seed,
-                final,
-                pausable,
-                functools.partial(guess_scale, variants[0].staged.source, seed),
-            )
+            guess = functools.partial(guess_scale, variants[0].staged.source, seed)
+            search(ledger, seed, final, noisy, pausable, guess)
 
         def save(tuning: Tuning) -> None:
             with where.together():
@@ -183,7 +179,7 @@ def _free_axes(catalogue: Catalogue, ranges: Mapping[str, Range]) -> list[str]:
 
 
 def _timelines(
-    variants: list[Variant], budget: int, pausable: bool, in_epochs: bool
+    variants: list[Variant], budget: int, steadied: bool, in_epochs: bool
 ) -> dict[str, Timeline]:
     shortest = min(variant.steps for variant in variants)
     # A step's own loss is from before its update, so it takes two to show what a rate does.
@@ -191,6 +187,6 @@ def _timelines(
     brief = Timeline(spaced(0, short, DEFAULT_POINTS), 0, last=short)
     final = choose_points(variants, budget, DEFAULT_POINTS, False, False, in_epochs, None)
     trial = choose_points(variants, budget, _TRIAL_POINTS, False, False, in_epochs, None)
-    if pausable and any(variant.noisy for variant in variants):
+    if steadied:
         trial = trial._replace(scored=int(_TAIL_SHARE * len(trial.points)))
     return {PROBES: brief, TRIALS: trial, CHECKS: brief, FINALISTS: final}

@@ -37,14 +37,11 @@ def probe(ledger: Ledger, seed: int, guess: Callable[[], float]) -> float:
         tried = np.union1d(tried, cells)
         known = ledger.points[PROBES][tried, terrain.rate]
         losses = _losses(ledger.sheets[PROBES], tried)
-        if (
-            first
-            and (losses == losses[0]).all()
-            and not _FIRST[0] <= (far := guess()) <= _FIRST[-1]
-        ):
+        alike = (losses == losses[0]).all()
+        if alike and first and not _FIRST[0] <= (far := guess()) <= _FIRST[-1]:
             rates, lead = np.round(far) + np.array([0.0, -1, 1]), far
             continue
-        if lead is not None and (losses == losses[0]).all() and not more:
+        if alike and lead is not None and not more:  # There is no budget to try the guess.
             return lead
         # Rates too small to move the loss tie, and so do rates that all fail.
         tied = known[losses == losses.min()]

@@ -69,12 +69,17 @@ def finalists(
     count: int,
     noisy: bool,
 ) -> np.ndarray:
-    """The best point without momentum and with it, and then others that lie a little apart."""
+    """The best point without momentum and with it, the best by its own score, and then others.
+
+    Those lie a little apart, since the final could not tell near neighbours from each other.
+    """
     features, plain = terrain.features(tried), terrain.plain(tried)
+    top = np.lexsort((badness, ~completed))[0]
     if noisy:  # A lucky trial among poor ones is not to be trusted.
         badness = Surrogate(features, badness, noisy).expected(features)
     order = np.lexsort((features[:, 0], badness, ~completed))
     chosen = [*order[plain[order]][:1], *order[~plain[order]][:1]]
+    chosen += [top] * (top not in chosen and len(chosen) < count and bool(completed[top]))
     for row in order[completed[order]]:
         gap = np.linalg.norm(features[chosen] - features[row], axis=1).min()
         if len(chosen) < count and gap > _FINALISTS_APART * noisy:

@@ -139,7 +139,9 @@ class Sheet:
         ours = np.isin(finished, self.order) if len(self.order) < len(self.table) else True
         ours = np.broadcast_to(ours, finished.shape)
         cells = self.cell_of[finished[ours & (self.table.seed[finished] == self.seeds[0])]]
-        if len(self.distinct) < self.cells.size:  # A tie goes by the values of any that share a run.
+        if (
+            len(self.distinct) < self.cells.size
+        ):  # A tie goes by the values of any that share a run.
             cells = np.flatnonzero(np.isin(self.runs[:, 0], self.runs[cells, 0]))
         best = ranking.winner(self.cells, self.standings(cells), cells)
         undecided = (self.table.status[self.runs[cells]] == PENDING).any(axis=1)

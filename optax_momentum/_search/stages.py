@@ -41,9 +41,15 @@ class Final(NamedTuple):
 
 
 def search(
-    ledger: Ledger, seed: int, final: Final, pausable: bool, guess: Callable[[], float]
+    ledger: Ledger, seed: int, final: Final, noisy: bool, pausable: bool, guess: Callable[[], float]
 ) -> None:
-    """Runs whatever the ledger lacks. `guess` is a costly way to the power of ten of a rate."""
+    """Runs whatever the ledger lacks.
+
+    Args:
+        noisy: Whether a score is partly luck, even on one seed.
+        pausable: Whether runs can be scored on the way.
+        guess: A costly way to the power of ten of a good rate.
+    """
     terrain, sheets, fresh, lucky = (
         ledger.terrain,
         ledger.sheets,
@@ -59,11 +65,11 @@ def search(
     seeds = list(sheets[TRIALS].seeds) if TRIALS in sheets else seeds
     checking = lucky * final.places * len(checked) * ledger.length(CHECKS)
     reserve = final.places * final.seeds * ledger.steps
-    trials.explore(ledger, rate, seeds, reserve + checking, lucky, pausable)
+    trials.explore(ledger, rate, seeds, reserve + checking, noisy, pausable)
 
-    badness, completed = trials.judged(ledger, lucky), trials.completed(ledger)
+    badness, completed = trials.judged(ledger, noisy), trials.completed(ledger)
     points = proposals.finalists(
-        terrain, ledger.points[TRIALS], badness, completed, final.places, lucky
+        terrain, ledger.points[TRIALS], badness, completed, final.places, noisy
     )
     if lucky:  # Finding lower rates for the finalists may cost the final all but two of its seeds.
         points = _back_off(ledger, CHECKS, points, checked, 2 * len(points) * ledger.steps)

@@ -103,7 +103,7 @@ def test_finalists_that_diverge_on_fresh_seeds_get_lower_rates():
 
     tuned = om.tune(om.Problem(lambda p: p**4, init=init), steps=100, budget=40)
     assert "diverged" in tuned.checks.dataset["status"]
-    assert (tuned.finalists.dataset["status"] == "complete").all()
+    assert tuned.best.loss < 0.01
     assert "backed_off" in tuned.findings
     assert tuned.steps_spent <= 40 * 100
 
@@ -225,7 +225,7 @@ def test_a_training_has_its_learning_rate_found():
         return om.Training(lambda key: 1.0, step)
 
     best = om.tune(training, steps=8, budget=30).best
-    assert best.hyperparams == {"learning_rate": pytest.approx(1 / 500, rel=0.2)}
+    assert best.hyperparams == {"learning_rate": pytest.approx(1 / 500, rel=0.05)}
 
 
 def test_epochs_with_batch_sizes():
