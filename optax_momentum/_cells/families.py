@@ -48,7 +48,8 @@ class Family:
         for name, column in self._axes.items():
             self._axes[name] = np.concatenate([column, axes[name].astype(column.dtype)])
         members = len(self._variant) + np.arange(count)
-        self._variant = np.append(self._variant, np.full(count, self.variants.index(variant)))
+        added = np.full(count, self.variants.index(variant), np.int32)
+        self._variant = np.append(self._variant, added)
         return members
 
     def variant_of(self, members: np.ndarray) -> np.ndarray:
@@ -138,12 +139,15 @@ class Catalogue:
                 if (variant := self._variant(samples, traced)) is None:
                     queue.append(group)
                     continue
-                runs, twin_of = np.arange(len(group)), np.zeros(0, int)
+                runs: Any = slice(None)
+                twin_of = np.zeros(0, int)
                 if len(taken) < len(names):
                     table = np.stack([*columns.values(), np.zeros(len(group))], axis=1)
                     _, runs, twin_of = np.unique(table, True, True, axis=0)
                 family = self._family(variant)
-                members = family.add(variant, len(runs), {n: c[runs] for n, c in columns.items()})
+                members = family.add(
+                    variant, len(group[runs]), {n: c[runs] for n, c in columns.items()}
+                )
                 twins = group[: len(twin_of)]
                 placed.append(Placed(variant, family, group[runs], members, twins, twin_of))
         return placed

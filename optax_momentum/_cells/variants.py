@@ -210,8 +210,7 @@ class Tracer:
 
     def _check_fixed(self, traced: Staged, plain: Staged, routine: Routine) -> None:
         """Neither the data nor the starting point may depend on a traced axis."""
-        with jax.ensure_compile_time_eval():
-            origin = traced.origin(self._seed)
+        origin = traced.origin(self._seed)
         sources = [(getattr(s.source, n) for n in ("data", "eval_data")) for s in (traced, plain)]
         pairs = list(zip(*sources, strict=True))
         if (

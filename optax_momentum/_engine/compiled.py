@@ -12,10 +12,11 @@ from optax_momentum._cells.families import Family
 from optax_momentum._engine import kernel
 from optax_momentum._engine.devices import Devices
 from optax_momentum._engine.plan import Plan
-from optax_momentum._engine.steps import Steps, remembered
+from optax_momentum._engine.steps import Steps
 from optax_momentum._engine.workers import Submit, settings
 from optax_momentum._programs import rewrites
 from optax_momentum._programs.arrays import PyTree, count_bytes, shapes, signature
+from optax_momentum._programs.cache import remembered
 from optax_momentum._programs.merge import Merged
 from optax_momentum._programs.program import Program
 

@@ -249,7 +249,7 @@ class Population:
         readers: dict[int, Any] = {}
 
         def read() -> dict[int, Any]:
-            seeds = np.unique(self.table.seed[wave.runs]).tolist()
+            seeds = wave.seeds
             readers.update(
                 {
                     s: batches.reader(s, block_end, course.last, chunk)
@@ -339,7 +339,7 @@ class Population:
     def _score_start(self, wave: Wave) -> None:
         """Cells of one seed start alike, so one is scored unless the score reads an axis."""
         table, runs, family = self.table, wave.runs, wave.compiled.family
-        first, seeds = family.first, table.seed[wave.runs].tolist()
+        first = family.first
         state = family.begin().program.spread(False, True, True, False)
         own = family.score(first.scoring.first).program.spread(
             False, True, True, state, False, False
@@ -347,7 +347,7 @@ class Population:
         alike = wave.course.first == 0 and not own.get(self.metric, False)
         among = runs
         if alike:
-            firsts = dict(zip(seeds[::-1], runs[::-1].tolist(), strict=True))
+            firsts = wave.first_runs()
             among = np.array(
                 [run for s, run in firsts.items() if (family, s) not in self._scored], int
             )
@@ -364,8 +364,8 @@ class Population:
                 )
         if alike:
             self._scored |= {(family, int(table.seed[run])): table.start[run] for run in among}
-            known, index = np.unique(table.seed[runs], return_inverse=True)
-            table.start[runs] = np.array([self._scored[family, s] for s in known.tolist()])[index]
+            starts = np.array([self._scored[family, seed] for seed in wave.seeds])
+            table.start[runs] = starts[np.searchsorted(wave.seeds, table.seed[runs])]
 
     def _finish(self, wave: Wave, target: int, keep: Keep, pause: bool) -> None:
         """Scores a wave that has reached its target, and sets aside what is wanted of it."""

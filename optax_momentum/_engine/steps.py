@@ -1,9 +1,6 @@
 """A family's programs as the kernel runs them: cut down to what is recorded, and rewritten."""
 
-import collections
-from collections.abc import Callable, Hashable
-from concurrent.futures import Future
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 import numpy as np
@@ -13,23 +10,9 @@ from optax_momentum._cells.variants import Variant
 from optax_momentum._engine import kernel
 from optax_momentum._programs import rewrites
 from optax_momentum._programs.arrays import PyTree
+from optax_momentum._programs.cache import remembered
 from optax_momentum._programs.merge import Merged
 from optax_momentum._programs.program import Program, Var
-
-T = TypeVar("T")
-
-_MOST_REMEMBERED = 256
-_memory: collections.OrderedDict[Hashable, Any] = collections.OrderedDict()
-
-
-def remembered(key: Hashable, make: Callable[[], T]) -> T:
-    """`make()`, or what it gave for an equal key, in this call or an earlier one."""
-    known = _memory.pop(key, None)
-    failed = isinstance(known, Future) and known.done() and (known.cancelled() or known.exception())
-    _memory[key] = made = make() if known is None or failed else known
-    while len(_memory) > _MOST_REMEMBERED:
-        _memory.popitem(last=False)
-    return made
 
 
 class Steps:

@@ -68,6 +68,16 @@ class Wave:
     def runs(self) -> np.ndarray:
         return np.concatenate([np.zeros(0, int), *(t.runs[t.live] for t in self._tiles)])
 
+    @property
+    def seeds(self) -> list[int]:
+        """Those of every lane, in order."""
+        return sorted({seed for tile in self._tiles for seed in self._seeds(tile).tolist()})
+
+    def first_runs(self) -> dict[int, int]:
+        """A run on each seed, in a wave from which none has been dropped."""
+        lanes = np.concatenate([t.runs[:: self.compiled.plan.tile] for t in self._tiles])[::-1]
+        return dict(zip(self._table.seed[lanes].tolist(), lanes.tolist(), strict=True))
+
     def __bool__(self) -> bool:
         return bool(self._tiles)
 

@@ -18,11 +18,11 @@ Rungs = dict[int, np.ndarray]
 def run_sheet(sheet: Sheet, keep: Keep, pruning: Pruning | None, rungs: Rungs) -> None:
     """`rungs` is filled in. A sweep that is carried on passes it back, and so decides alike."""
     population, table, cells = sheet.population, sheet.table, sheet.distinct
-    runs, lengths = sheet.runs[cells], sheet.lengths[cells]
-    shortest = int(lengths.min())
+    shortest = min(course.last for course in sheet.courses)
     optimizers = sheet.cells.codes(OPTIMIZER, cells) if OPTIMIZER in sheet.cells.axes else None
     for index, step in enumerate(pruning.rungs(shortest) if pruning else []):
         assert pruning is not None
+        runs, lengths = sheet.runs[cells], sheet.lengths[cells]
         population.stop(runs[(table.status[runs] == PRUNED).any(axis=1)].ravel())
         population.advance(
             sheet.order, keep, functools.partial(share_of, step=step, steps=shortest)

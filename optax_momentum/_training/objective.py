@@ -12,6 +12,7 @@ from optax_momentum._programs.arrays import Arrays, PyTree, is_key, shapes
 from optax_momentum._programs.program import trace, walk
 from optax_momentum._rule import working_dtype
 from optax_momentum._training.data import as_arrays
+from optax_momentum._training.initializer import Initializer
 from optax_momentum._training.leaves import Layout, is_array
 from optax_momentum._training.parameters import Parameters, with_float_vectors
 from optax_momentum._training.problem import Problem
@@ -35,6 +36,7 @@ class Objective:
     def __init__(self, problem: Problem, parameters: Parameters | None = None) -> None:
         self.problem = problem
         self._parameters = parameters
+        self._init = None if problem.init is None else Initializer(problem.init)
         self.gradient = traced_once("loss", self._gradient)
         self.scores = traced_once("evaluate", self._scores)
 
@@ -48,7 +50,7 @@ class Objective:
     def origin(self, seed: int) -> State:
         """The `"params"` and `"state"` that `seed` starts from."""
         problem, state = self.problem, None
-        params = problem.params if problem.init is None else problem.init(jax.random.key(seed))
+        params = problem.params if self._init is None else self._init(seed)
         if problem.stateful:
             if not isinstance(params, tuple | list) or len(params) != 2:
                 raise TypeError(

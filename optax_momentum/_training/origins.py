@@ -6,7 +6,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from optax_momentum._programs.arrays import Arrays, PyTree, count_bytes, digest, shapes, signature
-from optax_momentum._training.leaves import Layout
+from optax_momentum._training.leaves import Layout, is_array
 from optax_momentum._training.training import Staged
 
 _HELD_BYTES = 2**28
@@ -48,10 +48,10 @@ class Origins:
         if signature(arrays) != signature(self.shapes):
             raise ValueError(f"init must give the same shapes on every seed, but not so on {seed}.")
         for ours, theirs in zip(self.layout.slots, layout.slots, strict=True):
-            if isinstance(ours.detail, int | float | str) and ours.detail != theirs.detail:
+            if ours.dtype is None and _differ(ours.detail, theirs.detail):
                 raise ValueError(
-                    f"init must give the same settings on every seed, but {ours.name} is "
-                    f"{ours.detail!r} on one and {theirs.detail!r} on {seed}. Make it an array."
+                    f"init must give the same settings on every seed, but {ours.name} is another "
+                    f"on {seed}. Hold what is drawn for each seed as an array."
                 )
         return self._remember(seed, arrays)
 
@@ -77,6 +77,14 @@ class Origins:
         if count_bytes((self._held, arrays)) <= _HELD_BYTES:
             self._held.setdefault(name, arrays)
         return arrays
+
+
+def _differ(one: object, other: object) -> bool:
+    """Whether two settings hold other numbers. Each call may define its functions afresh."""
+    if isinstance(one, int | float | str):
+        return one != other
+    cells = ([c.cell_contents for c in getattr(f, "__closure__", None) or ()] for f in (one, other))
+    return len({digest([x for x in held if is_array(x)]) for held in cells}) > 1
 
 
 def _is_float(array: np.ndarray) -> bool:

@@ -11,6 +11,7 @@ import numpy as np
 from optax_momentum._checks import check_function
 from optax_momentum._programs.arrays import Array, PyTree
 from optax_momentum._training.data import Source
+from optax_momentum._training.initializer import Initializer
 
 State = dict[str, PyTree]
 """A run's state, under the names by which users reach its parts, such as `"opt_state"`."""
@@ -59,7 +60,7 @@ class Training(Source):
 class Staged:
     """A `Training` as the engine takes it, with `init` in two stages.
 
-    `origin` runs once for each seed in plain Python, so it may use NumPy or read files. `begin` is
+    `origin` is called once for each seed, and need not be traceable. `begin` is
     traced, so it can give each of a million cells an optimizer state of its own.
 
     Attributes:
@@ -90,6 +91,8 @@ class Staged:
 
 
 def stage(training: Training) -> Staged:
+    init = Initializer(training.init)
+
     def step(state: State, batch: PyTree, key: jax.Array) -> tuple[State, Scalars]:
         out = training.step(state["state"], batch, key)
         if not isinstance(out, tuple | list) or len(out) != 2:
@@ -109,7 +112,7 @@ def stage(training: Training) -> Staged:
 
     return Staged(
         source=training,
-        origin=lambda seed: {"state": training.init(jax.random.key(seed))},
+        origin=lambda seed: {"state": init(seed)},
         begin=dict,
         step=step,
         evaluate=evaluate,

@@ -56,6 +56,38 @@ def test_aux_scalars_become_curves():
     assert result.best.loss == pytest.approx(float(result.best.params) ** 2 / 2)
 
 
+def closing_over(key):
+    drawn = jax.random.normal(key, (2,))
+    return {"w": jnp.zeros(2), "f": lambda w: w - drawn}
+
+
+@pytest.mark.parametrize(
+    "init",
+    [
+        lambda key: {"w": jax.random.normal(key, (2,)), "f": abs},
+        lambda key: {"w": np.full(2, float(jax.random.normal(key))), "f": abs},
+        lambda key: {"w": jnp.cos(jax.random.normal(key)) + np.ones(2), "f": jnp.negative},
+    ],
+)
+def test_init_gives_each_seed_what_a_plain_call_does(init):
+    problem = om.Problem(lambda p: p["f"](p["w"]).sum(), init=init)
+    result = om.sweep(problem, {"learning_rate": 0}, steps=1, seeds=[0, 5, 2**32 - 1], keep="all")
+    for seed in (0, 5, 2**32 - 1):
+        assert_allclose(result.run(seed=seed).params["w"], init(jax.random.key(seed))["w"], 1e-5)
+
+
+def test_init_may_draw_from_numpy_or_close_over_what_it_drew():
+    rng = np.random.default_rng(0)
+    problem = om.Problem(jnp.sum, init=lambda key: rng.normal(size=2))
+    losses = om.sweep(problem, {"learning_rate": 0}, steps=1, seeds=5).dataset["loss"]
+    assert len(np.unique(losses)) == 5
+    problem = om.Problem(lambda p: (p["f"](p["w"]) ** 2).sum() / 2, init=closing_over)
+    run = om.train(problem, om.sgd_momentum(1.0), steps=1, seed=3)
+    assert_allclose(run.params["w"], jax.random.normal(jax.random.key(3), (2,)), rtol=1e-5)
+    with pytest.raises(ValueError, match=r"same settings on every seed, but params\['f'\]"):
+        om.sweep(problem, RATES, steps=1, seeds=2)
+
+
 def test_half_precision_keeps_master_weights():
     def loss(theta):
         assert theta.dtype == jnp.bfloat16
