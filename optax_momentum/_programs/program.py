@@ -53,8 +53,8 @@ class Equation(NamedTuple):
     @property
     def reads(self) -> list[Var]:
         """Its operands, and all that its bodies read."""
-        inner = (v for e in walk(*self.bodies) for v in e.invars)
-        return [*self.invars, *inner, *(v for body in self.bodies for v in body.outvars)]
+        inner = (var for body in self.bodies for e in body.equations for var in e.reads)
+        return [*self.invars, *inner, *(var for body in self.bodies for var in body.outvars)]
 
 
 class Constant(NamedTuple):
