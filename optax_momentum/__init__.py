@@ -13,7 +13,7 @@ from optax_momentum._entry.watch import Interrupted
 from optax_momentum._results.concat import concat
 from optax_momentum._results.findings import Finding
 from optax_momentum._results.result import Result
-from optax_momentum._results.run import Run
+from optax_momentum._results.run import Path, Run
 from optax_momentum._results.tuning import Tuning
 from optax_momentum._rule import MomentumState, sgd_momentum
 from optax_momentum._search.pruning import Pruning
@@ -26,6 +26,7 @@ __all__ = [
     "Finding",
     "Interrupted",
     "MomentumState",
+    "Path",
     "Plan",
     "Problem",
     "Pruning",

@@ -19,6 +19,10 @@ class MomentumState(NamedTuple):
     Attributes:
         count: How many updates have been made. Schedules are called with it.
         velocity: A tree like the parameters, zero at first.
+
+    Examples:
+        >>> print(om.sgd_momentum(0.1).init({"w": jnp.ones(2)}).velocity["w"])
+        [0. 0.]
     """
 
     count: jax.Array  # type: ignore[assignment]
@@ -65,7 +69,7 @@ def sgd_momentum(
         accumulator_dtype: The velocity's dtype. By default it is each parameter's, and at least
             float32. The arithmetic is at least float32 in any case.
 
-    Example:
+    Examples:
         >>> tx = sgd_momentum(0.1, momentum=0.9)
         >>> params = jnp.array(10.0)
         >>> state = tx.init(params)

@@ -31,7 +31,7 @@ def convergence_rate(
         curvatures: One or more eigenvalues of the Hessian. They are reduced over, not broadcast.
         nesterov: Whether the rule is Nesterov's.
 
-    Example:
+    Examples:
         >>> print(convergence_rate(0.1, [0.0, 0.81], curvatures=[1, 2]))
         [0.9 0.9]
     """
@@ -57,7 +57,7 @@ def max_learning_rate(
 
     It is 2(1 + γ)/L for heavy ball, and 2(1 + γ)/((1 + 2γ)L) for Nesterov.
 
-    Example:
+    Examples:
         >>> print(max_learning_rate([0.0, 0.5], curvature=10))
         [0.2 0.3]
     """
@@ -76,7 +76,7 @@ def optimal(low: ArrayLike, high: ArrayLike) -> tuple[_Floats, _Floats]:
 
     With μ = `low` and L = `high`, η = 4/(√L + √μ)² and γ = ((√L − √μ)/(√L + √μ))². Its rate is √γ.
 
-    Example:
+    Examples:
         >>> print(*optimal(1, 9))
         0.25 0.25
     """

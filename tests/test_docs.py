@@ -61,6 +61,12 @@ def test_a_pages_code_runs_and_its_links_lead_somewhere(page):
         assert (page.parent / link).exists(), link
 
 
+def test_every_public_name_has_an_example():
+    names = [getattr(om, name) for name in om.__all__ if name not in ("__version__", "theory")]
+    names += [getattr(om.theory, name) for name in om.theory.__all__]
+    assert [name for name in names if ">>>" not in name.__doc__] == []
+
+
 def test_docstrings():
     modules = pkgutil.walk_packages(om.__path__, "optax_momentum.")
     results = [

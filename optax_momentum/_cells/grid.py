@@ -25,7 +25,7 @@ def momentum_range(low: float, high: float, n: int) -> np.ndarray:
 
     Momentum remembers about 1/(1 − γ) steps, so this spaces the memory evenly on a log scale.
 
-    Example:
+    Examples:
         >>> momentum_range(0, 0.99, 3)
         array([0.  , 0.9 , 0.99])
     """

@@ -59,7 +59,7 @@ def sample(space: Mapping[str, Any], n: int, *, seed: int = 0) -> list[dict[str,
         n: How many cells.
         seed: Picks the scrambling.
 
-    Example:
+    Examples:
         >>> import scipy.stats
         >>> space = {"learning_rate": scipy.stats.loguniform(0.01, 1), "nesterov": [False, True]}
         >>> cells = om.sample(space, 8)

@@ -50,7 +50,7 @@ class Plan:
 
     `threads` and `wave` never change a result. The others change its rounding.
 
-    Example:
+    Examples:
         >>> problem = om.Problem(lambda theta: theta**2, 1.0)
         >>> grid = {"learning_rate": [0.1, 0.2]}
         >>> om.sweep(problem, grid, steps=10, plan=om.Plan(chunk=5)).plan.chunk

@@ -16,7 +16,7 @@ def load(path: str | os.PathLike[str], like: PyTree = None) -> Any:
         like: Parameters of the tree that was trained, a `(params, state)` pair, or a `Training`'s
             state. Runs then give theirs in those types, and otherwise as nested dicts and lists.
 
-    Example:
+    Examples:
         >>> problem = om.Problem(lambda p: p["w"] ** 2, {"w": 1.0})
         >>> om.sweep(problem, {"learning_rate": 0.5, "momentum": 0}, steps=3).save("sweep.nc")
         >>> print(om.load("sweep.nc").best.params["w"])

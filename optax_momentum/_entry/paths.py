@@ -37,7 +37,7 @@ def plot_paths(
         ax: Where to draw. By default, on a new figure.
         extent: The left, right, bottom and top. By default, a box around the paths.
 
-    Example:
+    Examples:
         >>> problem = om.Problem(lambda p: p[0] ** 2 + 10 * p[1] ** 2, np.ones(2))
         >>> run = om.train(problem, om.sgd_momentum(0.02), steps=30, path=True)
         >>> om.plot_paths(problem, run).savefig("path.png")
@@ -104,7 +104,7 @@ def plot_steps(
         ax: Two axes to draw on, for θ and for the velocity. By default, on a new figure.
         index: Which parameter, counting through the flattened leaves.
 
-    Example:
+    Examples:
         >>> problem = om.Problem(lambda theta: theta**2, 10.0)
         >>> optimizers = {"plain": om.sgd_momentum(0.05, 0), "heavy": om.sgd_momentum(0.05, 0.9)}
         >>> runs = {k: om.train(problem, tx, steps=40, path=True) for k, tx in optimizers.items()}

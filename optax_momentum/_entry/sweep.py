@@ -2,16 +2,16 @@
 
 import contextlib
 import dataclasses
-import json
 import os
 import warnings
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Literal
 
 import numpy as np
 
 from optax_momentum._cells import identity
 from optax_momentum._cells.families import Catalogue, Family
+from optax_momentum._cells.grid import labels
 from optax_momentum._cells.reading import Grid, count_cells
 from optax_momentum._cells.recipe import Factory, Recipe, Subject
 from optax_momentum._checks import whole_number
@@ -19,6 +19,7 @@ from optax_momentum._engine.devices import Devices, without_mesh
 from optax_momentum._engine.plan import Plan
 from optax_momentum._engine.population import Keep, Population
 from optax_momentum._engine.table import COMPLETE, PENDING
+from optax_momentum._entry.agreement import check_agreement
 from optax_momentum._entry.arguments import (
     Mode,
     check_amount,
@@ -29,6 +30,7 @@ from optax_momentum._entry.arguments import (
     read_seeds,
 )
 from optax_momentum._entry.carrying import ROUNDING, Earlier, to_arrays
+from optax_momentum._entry.checkpoint import claimed
 from optax_momentum._entry.collect import Collector, check_names
 from optax_momentum._entry.points import choose_points
 from optax_momentum._entry.upgrading import upgraded
@@ -37,7 +39,6 @@ from optax_momentum._results.result import Result
 from optax_momentum._search.halving import run_sheet
 from optax_momentum._search.pruning import Pruning
 from optax_momentum._search.sheet import Goal, Sheet
-from optax_momentum._store.folder import Folder
 
 
 @without_mesh()
@@ -95,7 +96,7 @@ def sweep(
         plan: Overrides for how to run.
         progress: Whether to show a bar. By default, in terminals and notebooks only.
 
-    Example:
+    Examples:
         >>> problem = om.Problem(lambda theta: theta**2 / 2, 1.0)
         >>> result = om.sweep(problem, {"learning_rate": [0.1, 10], "momentum": 0.9}, steps=200)
         >>> result.best.hyperparams
@@ -125,11 +126,7 @@ def sweep(
         "prune": pruning and [float(x) for x in dataclasses.astuple(pruning)],
     }
     with contextlib.ExitStack() as stack:
-        folder = None if checkpoint is None else Folder(checkpoint)
-        with where.together():
-            if folder and where.leader:
-                stack.enter_context(folder)
-        stored = folder and folder.read()
+        stored, save = stack.enter_context(claimed(checkpoint, where))
         call = (cells, listed, options)
         earliers = [
             Earlier(upgraded(record, source, recipe, *call, pruning), source, *call)
@@ -155,9 +152,8 @@ def sweep(
         )
         digests = identity.identify(catalogue.tracer, variants, listed)
         if where.distributed:
-            _check_processes_agree(
-                where, identity.with_marks(digests, variants), cells, options, stored, checkpoint
-            )
+            axes = [[name, labels(axis)] for name, axis in cells.axes.items()]
+            check_agreement(where, digests, variants, [axes, options], stored, checkpoint)
         for one in earliers:
             one.check(catalogue.tracer, cells, listed)
 
@@ -187,13 +183,8 @@ def sweep(
             }
             return collector.result(states, notes, to_arrays(sheet, rungs))
 
-        def save(result: Result) -> None:
-            with where.together():
-                if folder and where.leader:
-                    folder.write(result._record)
-
-        result: Result = watch.run(population, work, so_far, save if folder else None)
-        if folder and earlier and earlier.record is not stored and not population.table.spent:
+        result: Result = watch.run(population, work, so_far, save)
+        if save and earlier and earlier.record is not stored and not population.table.spent:
             save(result)  # Nothing was trained, but the folder lacks it.
         return result
 
@@ -228,37 +219,3 @@ def _resumed_plans(
     for note in notes:
         warnings.warn(note, stacklevel=4)
     return plans, notes
-
-
-def _check_processes_agree(
-    devices: Devices, digests: Any, cells: Any, options: Any, stored: Any, checkpoint: Any
-) -> None:
-    """Otherwise cells on different hosts would not be paired, and nothing would show it."""
-    supplies = digests["supplies"]
-    seeds: Sequence[Any] = [seed for supply in supplies for seed in supply["seeds"].values()]
-    parts = {
-        "grid": [
-            cells.axes.keys(),
-            *(x.tolist() for x in cells.axes.values() if x.dtype != object),
-        ],
-        "options": [options, list(supplies[0]["seeds"])],
-        "functions": [variant["programs"] for variant in digests["variants"]],
-        "data": [(supply["data"], supply["marks"]) for supply in supplies],
-        "eval_data": [
-            [supply["eval_data"] for supply in supplies],
-            [s["eval_data"] for s in seeds],
-        ],
-        "starting point": [seed["origin"] for seed in seeds],
-        "checkpoint folder": [
-            checkpoint is None or os.path.basename(checkpoint),
-            stored and int(stored.dataset["steps_run"].sum()),
-        ],
-    }
-    if differing := [
-        n for n, part in parts.items() if not devices.alike(json.dumps(part, default=str))
-    ]:
-        raise ValueError(
-            f"The processes differ in their {', '.join(differing)}. Each must make the same call "
-            "on the whole of the same data, and see the same folder: seed what is random, and do "
-            "not shard the data."
-        )

@@ -69,7 +69,7 @@ def train(
         plan: Overrides for how to run.
         progress: Whether to show a bar. By default, in terminals and notebooks only.
 
-    Example:
+    Examples:
         >>> problem = om.Problem(lambda theta: theta**2, 10.0)
         >>> run = om.train(problem, om.sgd_momentum(0.1, momentum=0.9), steps=3)
         >>> print(f"{run.params:.2f}")

@@ -10,6 +10,7 @@ import numpy as np
 
 from optax_momentum._cells.families import Catalogue
 from optax_momentum._cells.grid import EFFECTIVE, plain
+from optax_momentum._cells.identity import identify
 from optax_momentum._cells.recipe import Factory, Recipe, Subject
 from optax_momentum._cells.space import Range, read_space
 from optax_momentum._cells.variants import Variant, naming
@@ -17,7 +18,9 @@ from optax_momentum._checks import check_seed, whole_number
 from optax_momentum._engine.devices import Devices, without_mesh
 from optax_momentum._engine.plan import Plan
 from optax_momentum._engine.population import Population
+from optax_momentum._entry.agreement import check_agreement
 from optax_momentum._entry.arguments import Mode, check_amount, check_mode, read_length
+from optax_momentum._entry.checkpoint import claimed
 from optax_momentum._entry.collect import check_names
 from optax_momentum._entry.logbook import Logbook
 from optax_momentum._entry.points import choose_points
@@ -28,7 +31,6 @@ from optax_momentum._search.probes import guess_scale
 from optax_momentum._search.sheet import DEFAULT_POINTS, Goal, Timeline, spaced
 from optax_momentum._search.stages import Final, search
 from optax_momentum._search.terrain import MOMENTUM, RATE, Terrain
-from optax_momentum._store.folder import Folder
 
 _LEAST_BUDGET = 10
 _TRIAL_POINTS, _TAIL_SHARE = 40, 0.125  # A noisy trial is scored at this share of its points.
@@ -78,7 +80,7 @@ def tune(
         checkpoint_every: The seconds between checkpoints.
         devices: As for `sweep`, and so are `memory` and `progress`.
 
-    Example:
+    Examples:
         >>> problem = om.Problem(lambda p: p[0] ** 2 + 100 * p[1] ** 2, np.ones(2))
         >>> tuned = om.tune(problem, steps=100, space={"nesterov": [False, True]}, budget=30)
         >>> list(tuned.best.hyperparams), tuned.best.loss < 1e-6
@@ -124,11 +126,16 @@ def tune(
     }
 
     with contextlib.ExitStack() as stack:
-        folder = None if checkpoint is None else Folder(checkpoint)
-        with where.together():
-            if folder and where.leader:
-                stack.enter_context(folder)
-        stored = folder and folder.read()
+        stored, save = stack.enter_context(claimed(checkpoint, where))
+        if where.distributed:
+            check_agreement(
+                where,
+                identify(catalogue.tracer, variants, [seed]),
+                variants,
+                [options, budget],
+                stored,
+                checkpoint,
+            )
         population = stack.enter_context(Population(where, Plan(), memory, metric, DEFAULT_POINTS))
         ledger = Ledger(population, catalogue, terrain, timelines, goal, longest, budget * longest)
         logbook = Logbook(ledger, options)
@@ -142,17 +149,9 @@ def tune(
             guess = functools.partial(guess_scale, variants[0].staged.source, seed)
             search(ledger, seed, final, noisy, pausable, guess)
 
-        def save(tuning: Tuning) -> None:
-            with where.together():
-                if folder and where.leader:
-                    folder.write(tuning._record)
-
-        saving = save if folder else None
-        tuning: Tuning = watch.run(population, work, logbook.tuning, saving, ledger.left)
-        if (
-            folder and not population.table.spent
-        ):  # Nothing was trained, but the folder may lack it.
-            save(tuning)
+        tuning: Tuning = watch.run(population, work, logbook.tuning, save, ledger.left)
+        if save and not population.table.spent:
+            save(tuning)  # Nothing was trained, but the folder may lack it.
         return tuning
 
 

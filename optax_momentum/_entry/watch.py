@@ -27,7 +27,7 @@ class Interrupted(KeyboardInterrupt):
     Attributes:
         result: What the call would have returned, with its unfinished runs `"pending"`.
 
-    Example:
+    Examples:
         >>> def press_ctrl_c(run):
         ...     raise KeyboardInterrupt
         >>> problem = om.Problem(lambda theta: theta**2, 1.0)

@@ -21,7 +21,7 @@ def concat(results: Iterable[Result]) -> Result:
 
     A cell that is in several appears once, with its best outcome.
 
-    Example:
+    Examples:
         >>> problem = om.Problem(lambda theta: theta**2, 1.0)
         >>> coarse = om.sweep(problem, {"learning_rate": [0.01, 1], "momentum": 0}, steps=9)
         >>> fine = om.sweep(problem, {"learning_rate": [0.2, 0.4], "momentum": 0}, steps=9)

@@ -20,7 +20,7 @@ class Finding:
         data: The same, as plain values.
         next_step: What to do about it, if anything.
 
-    Example:
+    Examples:
         >>> problem = om.Problem(lambda theta: theta**2, 1.0)
         >>> result = om.sweep(problem, {"learning_rate": [0.01, 0.1], "momentum": 0}, steps=9)
         >>> finding = result.findings["edge"]

@@ -37,7 +37,7 @@ class Result:
     Attributes:
         dataset: The scores, statuses and curves, as an `xarray.Dataset` over the grid's axes.
 
-    Example:
+    Examples:
         >>> problem = om.Problem(lambda theta: theta**2, 1.0)
         >>> result = om.sweep(problem, {"learning_rate": [0.25, 0.5], "momentum": 0}, steps=1)
         >>> result.best
@@ -148,7 +148,7 @@ class Result:
             ax: Where to draw, with one for each panel. By default, on a new figure.
             names: The axes to draw. By default, all that have more than one value.
 
-        Example:
+        Examples:
             >>> problem = om.Problem(lambda theta: theta**2, 1.0)
             >>> grid = {"learning_rate": [0.1, 1], "momentum": [0, 0.5], "nesterov": [False, True]}
             >>> figure = om.sweep(problem, grid, steps=9).plot_axes()

@@ -24,6 +24,12 @@ class Path(NamedTuple):
     """Where a run went. Each leaf has a leading axis like `steps`, and ends with the final value.
 
     `velocity` is `None` unless the optimizer holds exactly one `MomentumState`.
+
+    Examples:
+        >>> problem = om.Problem(lambda theta: theta**2, 10.0)
+        >>> path = om.train(problem, om.sgd_momentum(0.25, 0.5), steps=2, path=True).path
+        >>> print(path.steps, path.params, path.velocity)
+        [0 1 2] [10.  5.  0.] [0. 5. 5.]
     """
 
     steps: np.ndarray
@@ -51,7 +57,7 @@ class Run:
             `history_steps`, if `zigzag` was asked for.
         untrained: The integer arrays in Equinox modules, which passed through.
 
-    Example:
+    Examples:
         >>> problem = om.Problem(lambda theta: theta**2, 8.0)
         >>> run = om.train(problem, om.sgd_momentum(0.25, momentum=0), steps=3)
         >>> print(run.status, run.params, run.loss, run.history)

@@ -43,7 +43,7 @@ class Tuning:
         budget: The most training steps that could be spent, those of a `start` included.
         steps_spent: The training steps that the call took, over all runs.
 
-    Example:
+    Examples:
         >>> om.tune(om.Problem(lambda theta: theta**2, 1.0), steps=20, budget=10).save("tuned.nc")
         >>> tuned = om.load("tuned.nc")
         >>> tuned.best.loss < 1e-3, tuned.steps_spent <= tuned.budget == 200

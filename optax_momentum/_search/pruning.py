@@ -28,7 +28,7 @@ class Pruning:
             1/(1 − γ) steps to get up to speed, so without this a low γ would always look better.
         survivors: At least this many of the cells that are judged at a rung go on.
 
-    Example:
+    Examples:
         >>> problem = om.Problem(lambda theta: theta**2, 1.0)
         >>> grid = {"learning_rate": [0.001, 0.003, 0.01, 0.03], "momentum": 0}
         >>> result = om.sweep(problem, grid, steps=80, prune=om.Pruning(first=1 / 4, survivors=1))

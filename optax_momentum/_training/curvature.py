@@ -34,7 +34,7 @@ def curvature(problem: Problem, *, seed: int = 0, batches: int | None = None) ->
         seed: The seed of the starting point, and of the keys of a stochastic loss.
         batches: Use only this many batches. By default it is all of an array, and 16 of a stream.
 
-    Example:
+    Examples:
         >>> round(om.curvature(om.Problem(lambda p: p[0] ** 2 + 50 * p[1] ** 2, np.ones(2))))
         100
     """

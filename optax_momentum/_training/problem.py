@@ -35,7 +35,7 @@ class Problem(Source):
         has_aux: Whether the last thing that `loss` returns is a dict of scalars. Each becomes the
             curve `train_<name>`.
 
-    Example:
+    Examples:
         >>> x = np.linspace(-1, 1, 64)
         >>> problem = om.Problem(
         ...     lambda w, batch: ((w * batch[0] - batch[1]) ** 2).mean(),

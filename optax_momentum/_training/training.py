@@ -32,7 +32,7 @@ class Training(Source):
         evaluate: `evaluate(state, batch, key)` gives a dict of scalar scores. Without it, the
             scores are the last step's dict.
 
-    Example:
+    Examples:
         >>> def step(x, batch, key):
         ...     return x / 2, {"loss": x**2}
         >>> run = om.train(om.Training(lambda key: 8.0, step), steps=3)

@@ -1,0 +1,38 @@
+"""A call's checkpoint folder, which only the leading process claims and writes."""
+
+import contextlib
+import os
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+
+from optax_momentum._engine.devices import Devices
+from optax_momentum._results.result import Result
+from optax_momentum._results.tuning import Tuning
+from optax_momentum._store.folder import Folder
+from optax_momentum._store.record import Record
+
+
+class Checkpoint(NamedTuple):
+    """What the folder held, and how to write to it. Both are `None` where there is no folder."""
+
+    stored: Record | None
+    save: Callable[[Result | Tuning], None] | None
+
+
+@contextlib.contextmanager
+def claimed(path: str | os.PathLike[str] | None, devices: Devices) -> Iterator[Checkpoint]:
+    if path is None:
+        yield Checkpoint(None, None)
+        return
+    folder = Folder(path)
+
+    def save(result: Result | Tuning) -> None:
+        with devices.together():
+            if devices.leader:
+                folder.write(result._record)
+
+    with contextlib.ExitStack() as stack:
+        with devices.together():
+            if devices.leader:
+                stack.enter_context(folder)
+        yield Checkpoint(folder.read(), save)
