@@ -1,3 +1,5 @@
+import gc
+
 import hypothesis
 import jax
 import matplotlib
@@ -9,6 +11,13 @@ hypothesis.settings.register_profile(
     "seeded", derandomize=True, deadline=None, max_examples=15, database=None
 )
 hypothesis.settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True, scope="module")
+def _spare_the_collector():
+    """What earlier modules have left in JAX's caches would be searched again and again."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture

@@ -129,6 +129,8 @@ class Catalogue:
             while queue:
                 traced = [name for name in taken if name in floats and name not in self._plain]
                 fixed = [axis_of[name] for name in taken if name not in traced]
+                if converts and "learning_rate" not in traced and "momentum" in traced:
+                    fixed.append("momentum")  # η follows from it.
                 group, *rest = cells.classes(fixed, queue.pop())
                 queue += rest[::-1]
                 columns = {name: cells.argument(name, group) for name in traced}

@@ -154,11 +154,19 @@ def identity(value: Any) -> Hashable:
     """Equal for two values of an axis only if they are the same value."""
     if isinstance(value, np.ndarray | jax.Array):
         return digest(value) if value.ndim else identity(plain(value))
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        fields = (getattr(value, field.name, None) for field in dataclasses.fields(value))
+        return type(value), *map(identity, fields)
     if isinstance(value, list | tuple):
         return type(value), *map(identity, value)
+    if isinstance(value, set):
+        return frozenset(map(identity, value))
     if isinstance(value, dict):
         return dict, frozenset((key, identity(item)) for key, item in value.items())
-    return isinstance(value, bool), value if isinstance(value, Hashable) else repr(value)
+    return isinstance(value, bool), value if isinstance(value, Hashable) else (
+        "the object",
+        id(value),
+    )
 
 
 def as_axis(name: str, given: Sequence[Any]) -> np.ndarray:

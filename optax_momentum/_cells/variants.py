@@ -16,8 +16,9 @@ import numpy as np
 
 from optax_momentum._cells.grid import identity, label
 from optax_momentum._cells.recipe import OPTIMIZER, Recipe, Subject, Values
-from optax_momentum._programs.arrays import Arrays, Digests
+from optax_momentum._programs.arrays import Arrays, Digests, PyTree
 from optax_momentum._programs.program import Program, trace
+from optax_momentum._programs.special import is_special_case
 from optax_momentum._training.batches import Batches
 from optax_momentum._training.descent import descent
 from optax_momentum._training.leaves import Layout, is_same
@@ -105,6 +106,7 @@ class Tracer:
         self._variants: dict[Hashable, Variant] = {}
         self._scorings: list[Scoring] = []
         self._origins: dict[str, Arrays] = {}
+        self._latest: Hashable = None
 
     def is_optimized(self, values: Values) -> bool:
         """Whether the cell's subject is a problem, which needs an optimizer."""
@@ -129,16 +131,24 @@ class Tracer:
         steps = recipe.length(base.subject)
         staged = self._stage(base.subject, base.objective, values, steps)
         base.scoring = base.scoring or self._scoring(staged)
-        base.origins = base.origins or Origins(staged, self._seed, self.digests, self._origins)
+
+        def origin(seed: int) -> PyTree:
+            self._recall(values)
+            return staged.origin(seed)
+
+        recalling = dataclasses.replace(staged, origin=origin)
+        base.origins = base.origins or Origins(recalling, self._seed, self.digests, self._origins)
 
         def build(axes: Axes) -> Staged:
             subject, objective = base.subject, base.objective
             if recipe.taken(recipe.subject, list(axes)):
                 # Otherwise what the function computes from plain arrays would join every step.
                 with jax.ensure_compile_time_eval():
-                    subject = recipe.make_subject({**values, **axes}, steps)
+                    subject, self._latest = recipe.make_subject({**values, **axes}, steps), None
                 if objective and isinstance(subject, Problem):
                     objective = Objective(subject, objective.parameters)
+            else:
+                self._recall(values)
             return self._stage(subject, objective, {**values, **axes}, steps) if axes else staged
 
         routine = Routine(build, list(traced), base.origins, base.scoring.batches.first)
@@ -152,13 +162,14 @@ class Tracer:
     def agrees(self, variant: Variant, values: Values) -> bool:
         """Whether a cell's plain values give the programs that the tracers did.
 
-        A function can tell the two apart without raising, as `isinstance(rate, float)` does.
+        A function can tell the two apart without raising, as `isinstance(rate, float)` does,
+        or draw other constants each time that it is called.
         """
         base = self._base(variant.values, list(variant.routine.axes))
         subject, objective = base.subject, base.objective
         programs = [variant.step]
         if self.recipe.taken(self.recipe.subject, list(variant.routine.axes)):
-            subject = self.recipe.make_subject(values, variant.steps)
+            subject, self._latest = self.recipe.make_subject(values, variant.steps), None
             if objective and isinstance(subject, Problem):
                 objective = Objective(subject, objective.parameters)
             programs.append(variant.score)
@@ -167,7 +178,8 @@ class Tracer:
         plain = Routine(lambda _: staged, [], variant.routine.origins, scoring.batches.first)
         others = [plain.step(scoring.batches.first)]
         others += [plain.score(scoring.first)] if len(programs) > 1 else []
-        return list(map(_outline, programs)) == list(map(_outline, others))
+        axes = {name: np.asarray(values[name], x.dtype) for name, x in variant.routine.axes.items()}
+        return all(is_special_case(*pair, axes) for pair in zip(others, programs, strict=True))
 
     def _stage(
         self, subject: Subject, objective: Objective | None, values: Values, steps: int
@@ -178,14 +190,27 @@ class Tracer:
         return self.recipe.wrap(stage(subject))
 
     def _base(self, values: Values, traced: Sequence[str]) -> _Base:
-        own = {name: values[name] for name in self.recipe.taken(self.recipe.subject, list(values))}
+        own = self._own(values)
         if (key := _key(own, [name for name in traced if name in own])) not in self._bases:
             if (plain := _key(own, ())) not in self._bases:
-                subject = self.recipe.make_subject(values)
+                subject, self._latest = self.recipe.make_subject(values), plain
                 objective = Objective(subject) if isinstance(subject, Problem) else None
                 self._bases[plain] = _Base(subject, objective)
             self._bases[key] = self._bases[plain]
         return self._bases[key]
+
+    def _own(self, values: Values) -> Values:
+        return {name: values[name] for name in self.recipe.taken(self.recipe.subject, list(values))}
+
+    def _recall(self, values: Values) -> None:
+        """Calls the subject's function for this cell again, if it was last called for another.
+
+        It may write its values into an object that all cells share, such as a configuration.
+        """
+        if (key := _key(self._own(values), ())) != self._latest:
+            with jax.ensure_compile_time_eval():
+                self.recipe.make_subject(values)
+            self._latest = key
 
     def _scoring(self, staged: Staged) -> Scoring:
         def is_alike(other: Any, ours: Any) -> bool:
@@ -241,13 +266,3 @@ def _key(values: Values, traced: Sequence[str]) -> Hashable:
         (name, None if name in traced else (type(value), identity(value)))
         for name, value in values.items()
     )
-
-
-def _outline(program: Program) -> list[Any]:
-    """What a program does to the state, the batch and the key, but for changes of type."""
-    reached = program.reach(False, True, True, True)
-    return [
-        (equation.name, [getattr(var.aval, "shape", None) for var in equation.outvars])
-        for equation in program.body.equations
-        if not reached.isdisjoint(equation.outvars) and equation.name != "convert_element_type"
-    ]

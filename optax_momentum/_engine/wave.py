@@ -239,7 +239,9 @@ class Wave:
         compiled, course, start = self.compiled, self.course, self.step
         size, period = compiled.span_steps(self._rows), compiled.plan.chunk or CHECK_PERIOD
         points = np.concatenate([course.points, [course.last + size]])
+        # Steps beyond the last point are only summed, in case the run is ever made longer.
         windows = np.diff(points, prepend=course.first - 1).astype(np.int32)
+        windows[-1] = 1
         while start < stop:
             slots = np.searchsorted(points, np.arange(start, start + size + 1))
             slots = np.minimum(slots, len(points) - 1)

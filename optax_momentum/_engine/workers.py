@@ -35,7 +35,7 @@ def uninterrupted() -> Iterator[None]:
     """Holds back Ctrl-C and SIGTERM until the block is done, so that records stay whole."""
     heard: list[int] = []
     with contextlib.ExitStack() as stack:
-        stack.callback(lambda: heard and signal.raise_signal(heard[0]))
+        stack.callback(lambda: list(map(signal.raise_signal, heard[:1])))
         if threading.current_thread() is threading.main_thread():
             for number in (signal.SIGINT, signal.SIGTERM):
                 if callable(handler := signal.getsignal(number)):

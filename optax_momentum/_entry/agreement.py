@@ -4,7 +4,7 @@ import json
 import os
 from collections.abc import Sequence
 
-from optax_momentum._cells.identity import Identity, with_marks
+from optax_momentum._cells.identity import Identity
 from optax_momentum._cells.variants import Variant
 from optax_momentum._engine.devices import Devices
 from optax_momentum._store.record import Record
@@ -19,12 +19,12 @@ def check_agreement(
     checkpoint: str | os.PathLike[str] | None,
 ) -> None:
     """Otherwise cells on different hosts would not be paired, and nothing would show it."""
-    supplies = with_marks(identity, variants)["supplies"]
+    supplies = identity["supplies"]
     seeds = [seed for supply in supplies for seed in supply["seeds"].values()]
     parts = {
         "grid or options": [options, list(supplies[0]["seeds"])],
         "functions": [variant["programs"] for variant in identity["variants"]],
-        "data": [(supply["data"], supply["marks"]) for supply in supplies],
+        "data": [[s["data"] for s in supplies], [v.scoring.batches.first_digest for v in variants]],
         "eval_data": [part["eval_data"] for part in (*supplies, *seeds)],
         "starting point": [seed["origin"] for seed in seeds],
         # Hosts may mount one folder in different places.

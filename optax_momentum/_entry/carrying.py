@@ -178,6 +178,11 @@ class Earlier:
                     sheet.variants[sheet.variant[cells[rows][0]]],
                 )
                 held = Held(runs, stack.step, to_rows(variant, stack.leaves, bool(table.points)))
+                points = sheet.courses[sheet.variant[cells[rows][0]]].points
+                slot = np.searchsorted(points, stack.step)
+                if 0 < slot < len(points) and sheet.timeline.points[slot] > self.trials.points[-1]:
+                    window = int(points[slot] - points[slot - 1])  # It has only now become known.
+                    held.rows.sums.update({n: x / window for n, x in held.rows.sums.items()})
                 rows &= np.isin(table.status[runs], (COMPLETE, PENDING))
                 states += [held if rows.all() else held.take(rows)] * bool(rows.any())
         return states

@@ -36,7 +36,7 @@ from optax_momentum._entry.points import choose_points
 from optax_momentum._entry.upgrading import upgraded
 from optax_momentum._entry.watch import Watch
 from optax_momentum._results.result import Result
-from optax_momentum._search.halving import run_sheet
+from optax_momentum._search.halving import Rungs, run_sheet
 from optax_momentum._search.pruning import Pruning
 from optax_momentum._search.sheet import Goal, Sheet
 
@@ -162,7 +162,8 @@ def sweep(
         )
         sheet = Sheet(population, cells, placed, listed, timeline, goal)
         collector = Collector(sheet, recipe, seeds is not None, bool(pruning))
-        rungs, plans = {}, {}
+        rungs: Rungs = {}
+        plans: dict[Family, Plan] = {}
         if earlier:
             rungs, collector.plan = earlier.restore(sheet), earlier.trials.facts.plan
             plans, collector.notes = _resumed_plans(earlier, sheet, plan)
@@ -192,10 +193,11 @@ def sweep(
 def _replay_missing(sheet: Sheet, keep: Keep, plans: Mapping[Family, Plan]) -> None:
     """A sweep that has grown may have a winner whose parameters were not kept at the time."""
     table, population = sheet.table, sheet.population
-    held = np.concatenate([np.zeros(0, int), *(held.runs for held in population.held)])
-    if (
-        missing := np.setdiff1d(keep(sheet.order[table.status[sheet.order] == COMPLETE]), held)
-    ).size:
+    while True:  # Under another plan, a replay can round its way out of first place.
+        held = np.concatenate([np.zeros(0, int), *(held.runs for held in population.held)])
+        wanted = keep(sheet.order[table.status[sheet.order] == COMPLETE])
+        if not (missing := np.setdiff1d(wanted, held)).size:
+            return
         table.status[missing] = PENDING
         sheet.prepare(plans)
         population.advance(missing, keep)

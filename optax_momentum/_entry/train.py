@@ -1,6 +1,7 @@
 """`train`: one run, as a population of one."""
 
 import dataclasses
+import types
 from collections.abc import Callable
 from typing import Any
 
@@ -25,9 +26,12 @@ from optax_momentum._results.model import Model
 from optax_momentum._results.run import Path, Run, Unsaved, by_kind, model_of
 from optax_momentum._search.sheet import Goal, Sheet, Timeline, spaced
 from optax_momentum._training import recorders
+from optax_momentum._training.descent import nodes_of
 from optax_momentum._training.leaves import Layout
 from optax_momentum._training.problem import Problem
 from optax_momentum._training.training import Staged, Training
+
+_INJECTED = (optax.InjectHyperparamsState, optax.InjectStatefulHyperparamsState)
 
 
 @without_mesh()
@@ -162,11 +166,17 @@ def _carried(model: Model, variant: Variant) -> dict[Any, np.ndarray]:
             "start.params.".format(*names)
         )
     step, leaves, fresh = variant.step.body, {}, []
+    paths = layout.tree.unflatten(types.SimpleNamespace(path=slot.path) for slot in layout.slots)
+    held = [node.hyperparams for node in nodes_of(paths, _INJECTED)]
+    injected = {leaf.path for leaf in jax.tree.leaves(held)}
     from_origin = routine.begin.spread(False, True)
     for index, (slot, like) in enumerate(zip(layout.arrays, routine.state, strict=True)):
         leaf, unmoved = model.leaves.get(slot.path), step.outvars[index] is step.invars[index]
-        setting = "hyperparams" in slot.path or (unmoved and not from_origin[index])
-        if slot.path[0] in ("gradient", "last_step") or (slot.path[0] == "opt_state" and setting):
+        if slot.path[0] == "opt_state":
+            setting = slot.path in injected or (unmoved and not from_origin[index])
+        else:  # A training's own step may change them on purpose.
+            setting = slot.path in injected and unmoved
+        if slot.path[0] in ("gradient", "last_step") or setting:
             fresh.append(index)
         elif leaf is None or (leaf.shape, leaf.dtype) != (like.shape, like.dtype):
             raise ValueError(

@@ -78,7 +78,9 @@ class Digests:
         return digest(jax.tree.map(self._shorten, tree))
 
     def _shorten(self, leaf: Array) -> Array | str:
-        if getattr(leaf, "size", 0) < 1024:
+        if not isinstance(leaf, jax.Array | str):
+            leaf = np.asarray(leaf)  # It may be a copy, as of a data frame.
+        if isinstance(leaf, str) or leaf.size < 1024:
             return leaf
         if (key := address(leaf)) not in self._known:
             self._known[key] = (leaf, digest(leaf))  # Held, so that its address stays its own.

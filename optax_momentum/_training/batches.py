@@ -9,7 +9,14 @@ import jax
 import numpy as np
 import xxhash
 
-from optax_momentum._programs.arrays import PyTree, add_to_digest, count_bytes, shapes, signature
+from optax_momentum._programs.arrays import (
+    PyTree,
+    add_to_digest,
+    count_bytes,
+    digest,
+    shapes,
+    signature,
+)
 from optax_momentum._training.data import Columns, Source, as_arrays, count_examples
 
 Marks = dict[int, str]
@@ -51,7 +58,7 @@ class Batches:
 
     Attributes:
         data: The arrays that blocks refer to, if any.
-        first: The shapes of the first batch.
+        first: The shapes of the first batch, and `first_digest` a stream's values there.
         marks: For each seed of a stream.
     """
 
@@ -59,16 +66,13 @@ class Batches:
         self.source, self.streamed = source, callable(source.data)
         self.marks: dict[int, Marks] = {}
         self.columns: Columns = {}
-        self._opened: dict[int, Iterator[PyTree]] = {}
+        self.first_digest = ""
         self.data = None if self.streamed else as_arrays("data", source.data, self.columns)
         if self.streamed:
-            stream = self.stream("data", first_seed)
-            if (batch := next(stream, None)) is None:
+            # This pass is not kept, since what runs before training may reseed a global generator.
+            if (batch := next(self.stream("data", first_seed), None)) is None:
                 raise ValueError(f"The stream data({first_seed}) gave no batches.")
-            # The pass is kept for its next reader, so that it is not opened twice.
-            self._opened[first_seed] = itertools.chain([copy(batch)], stream)
-            self.first = shapes(batch)
-            _Stream(iter([batch]), self.marks.setdefault(first_seed, {}), 1, 1)
+            self.first, self.first_digest = shapes(batch), digest(batch)
         else:
             self.first = self.batch_like(self.rows_like(None, 1))
 
@@ -116,8 +120,6 @@ class Batches:
 
         Loaders may reuse their buffers, so a batch must be copied before any other is read.
         """
-        if name == "data" and seed in self._opened:
-            return self._opened.pop(seed)
         source = getattr(self.source, name)(seed)
         if not isinstance(source, Iterable) and not hasattr(source, "__getitem__"):
             raise TypeError(
@@ -192,15 +194,15 @@ class _Stream:
         batch, self.waiting = self._look(), None
         add_to_digest(self.hasher, batch)
         self.count += 1
-        digest = self.hasher.hexdigest()
-        if self.marks.get(self.count, digest) != digest:
+        mark = self.hasher.hexdigest()
+        if self.marks.get(self.count, mark) != mark:
             raise ValueError(
                 f"The stream data(seed) gave other data in its first {self.count} batches than "
                 "was trained on before, so the runs cannot be compared. It must give the same "
                 "batches for the same seed: seed its shuffling, and build it afresh in each call."
             )
         if self.count > (furthest := max(self.marks, default=0)):
-            self.marks[self.count] = digest
+            self.marks[self.count] = mark
             if furthest > 1:
                 del self.marks[furthest]
         return batch

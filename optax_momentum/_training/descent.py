@@ -111,10 +111,11 @@ def descent(objective: Objective, tx: optax.GradientTransformation) -> Staged:
     )
 
 
-def nodes_of(tree: PyTree, kind: type) -> list[Any]:
-    """The outermost nodes of `tree` that are of a kind."""
+def nodes_of(tree: PyTree, kind: type | tuple[type, ...]) -> list[Any]:
+    """The nodes of `tree` that are of a kind of named tuple."""
     nodes = jax.tree.leaves(tree, is_leaf=lambda node: isinstance(node, kind))
-    return [node for node in nodes if isinstance(node, kind)]
+    outermost: list[Any] = [node for node in nodes if isinstance(node, kind)]
+    return outermost + [inner for node in outermost for inner in nodes_of(tuple(node), kind)]
 
 
 _SCHEDULE_FREE = optax.contrib.ScheduleFreeState

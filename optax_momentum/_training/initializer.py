@@ -50,7 +50,7 @@ class Initializer:
             program = trace(drawn, shapes(np.uint32(0))).only(list)
         merged, (tree, *leaves) = merge([program], [kind(program, digest)]), rest
         small = count_bytes(program.outputs) <= _MOST_UNOPTIMIZED_BYTES
-        options = {"xla_backend_optimization_level": 0} if small else {}
+        options: dict[str, Any] = {"xla_backend_optimization_level": 0} if small else {}
 
         def compile_() -> Any:
             lowered = jax.jit(merged.program.__call__).lower(merged.shared, [], np.uint32(0))

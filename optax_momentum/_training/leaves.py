@@ -46,12 +46,14 @@ class Layout:
         for outer, node in jax.tree.leaves_with_path(tree, is_leaf=is_equinox):
             # Equinox keeps settings, such as a dropout rate, as Python numbers among its leaves.
             numbers = () if is_equinox(node) else (bool, int, float, complex)
+            # A loss may branch on a flag among its parameters, which no step can change.
+            flag = type(node) is bool and outer[0].key in ("params", "masters", "args")
             for inner, leaf in jax.tree.leaves_with_path(node):
                 keys = outer + inner
                 name, path = keys[0].key + jax.tree_util.keystr(keys[1:]), plain_path(keys)
                 if is_key(leaf):
                     slots.append(Slot(name, path, np.dtype("u4"), jax.random.key_impl(leaf)))
-                elif is_array(leaf) or isinstance(leaf, numbers):
+                elif is_array(leaf) or (isinstance(leaf, numbers) and not flag):
                     slots.append(Slot(name, path, jnp.result_type(leaf)))
                 else:
                     _check_setting(name, leaf, numbers_hide=bool(numbers))

@@ -1,5 +1,6 @@
 """Any function may take any axis, and each cell is as if it had been given its plain values."""
 
+import dataclasses
 import functools
 import itertools
 
@@ -8,6 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
+import pandas as pd
 import pytest
 from flax import linen
 from hypothesis import given, settings
@@ -188,6 +190,85 @@ def test_a_float_that_can_be_traced_is_traced_once():
     assert_allclose(result.dataset["loss"][:, 0], shifts**2 / 8, rtol=1e-5)
     assert_allclose(result.dataset["start_score"][:, 0], shifts**2 / 2, rtol=1e-5)
     assert len(calls) < 10
+
+
+def scores(problem, grid, **options):
+    result = om.sweep(problem, grid | {"learning_rate": 0.0}, steps=1, **options)
+    return result.dataset["loss"].values.ravel()
+
+
+def test_each_cell_gets_its_own_data_frame():
+    def problem(shift):
+        frame = pd.DataFrame({"id": np.arange(1000), "y": np.full(1000, float(shift))})
+        return om.Problem(lambda w, batch: jnp.mean((w - batch[:, 1]) ** 2), 0.0, data=frame)
+
+    assert scores(problem, {"shift": [1, 2, 3, 4]}).tolist() == [1, 4, 9, 16]
+
+
+def test_a_function_may_write_into_a_shared_configuration():
+    shared = {}
+
+    def problem(k):
+        shared["k"] = k
+        return om.Problem(lambda w, _: w + shared["k"], 0.0, data=Y[:10], eval_batch_size=6)
+
+    assert scores(problem, {"k": [1, 2, 3]}).tolist() == [1, 2, 3]
+    assert scores(problem, {"k": [1.5, 2.5, 3.5]}).tolist() == [1.5, 2.5, 3.5]
+
+
+def test_a_function_that_draws_a_constant_is_scored_on_the_one_it_trained_on():
+    rng = np.random.default_rng(0)
+
+    def problem(scale):
+        target = rng.normal(size=3)
+        return om.Problem(lambda w: scale * jnp.sum((w - target) ** 2) / 2, np.zeros(3))
+
+    grid = {"scale": [0.9, 1.0], "learning_rate": 1.0, "momentum": 0}
+    assert om.sweep(problem, grid, steps=20).dataset["loss"].max() < 1e-9
+
+
+def test_a_test_of_type_that_changes_only_a_number():
+    def optimizer(learning_rate):
+        return om.sgd_momentum(learning_rate * (4 if isinstance(learning_rate, float) else 1))
+
+    result = om.sweep(bowl(), {"learning_rate": [0.1, 0.2]}, steps=1, optimizer=optimizer)
+    assert_allclose(result.dataset["loss"], [0.18, 0.02], rtol=1e-5)
+
+
+def test_an_effective_rate_that_cannot_be_traced_still_follows_the_momentum():
+    def training(learning_rate, momentum):
+        rate = float(learning_rate)
+        return om.Training(lambda key: 0.0, lambda x, *_: (x, {"loss": rate + 0 * momentum}))
+
+    result = om.sweep(training, {"effective_learning_rate": 1, "momentum": [0, 0.5, 0.9]}, steps=1)
+    assert_allclose(result.dataset["loss"][0], [1, 0.5, 0.1], rtol=1e-5)
+
+
+def test_values_that_print_alike_stay_apart():
+    @dataclasses.dataclass
+    class Config:
+        mask: np.ndarray
+
+    def problem(config):
+        return om.Problem(lambda w: w + config.mask.sum(), 0.0)
+
+    masks = [np.zeros(2000), np.pad(np.ones(1000), 500)]
+    cells = [
+        {"config": Config(mask), "learning_rate": rate}
+        for mask, rate in zip(masks, [0, 1e-9], strict=True)
+    ]
+    assert om.sweep(problem, cells, steps=1).dataset["loss"].values.tolist() == [0, 1000]
+
+
+def test_a_curve_over_epochs_stays_whole_when_the_sweep_is_lengthened():
+    def problem(batch_size):
+        return om.Problem(lambda w, _: 0 * w + 1, 0.0, data=np.ones(40), batch_size=batch_size)
+
+    grid = {"batch_size": [5, 40], "learning_rate": 0.1}
+    first = om.sweep(problem, grid, epochs=3, keep="all")
+    longer = om.sweep(problem, grid, epochs=6, start=first)
+    assert longer.steps_spent == first.steps_spent
+    assert_allclose(longer.dataset["history"], np.ones((2, 1, 6)), rtol=1e-6)
 
 
 def test_each_function_gets_the_axes_that_it_names():

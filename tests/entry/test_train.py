@@ -87,6 +87,26 @@ def test_start_obeys_the_rate_that_is_injected_now(standard_promotion):
         assert om.train(bowl(), make(0.001), steps=1, start=first).params == pytest.approx(0.8991)
 
 
+def test_start_obeys_the_rate_that_a_training_injects(standard_promotion):
+    def training(rate):
+        tx = optax.inject_hyperparams(om.sgd_momentum)(rate, 0.0)
+
+        def step(state, batch, key):
+            move, opt_state = tx.update(state[0], state[1], state[0])
+            return (state[0] + move, opt_state), {"loss": state[0]}
+
+        return om.Training(lambda key: (1.0, tx.init(1.0)), step)
+
+    run = om.train(training(0.001), steps=1, start=om.train(training(0.1), steps=1))
+    assert run.state[0] == pytest.approx(0.8991)
+
+
+def test_a_parameter_may_be_named_hyperparams():
+    problem = om.Problem(lambda p: p["hyperparams"] ** 2 / 2, {"hyperparams": 1.0})
+    parts = om.train(problem, TX, steps=5, start=om.train(problem, TX, steps=5))
+    assert parts.loss == om.train(problem, TX, steps=10).loss
+
+
 def test_start_obeys_a_setting_in_any_state_and_keeps_what_came_from_the_parameters():
     def tx(rate):
         def update(grad, state, params):

@@ -73,7 +73,7 @@ def test_a_stream_with_short_batches_matches_a_numpy_loop():
     opened = []
     problem = regression(data=lambda seed: opened.append(seed) or epochs(seed), eval_data=(X, Y))
     result = om.sweep(problem, GRID, steps=20, seeds=[3], plan=om.Plan(tile=2, wave=4))
-    assert opened == [3, 3]  # Once a wave.
+    assert opened == [3, 3, 3]  # Once for its shapes, and once a wave.
     stream, best = epochs(3), result.best
     path = numpy_run(
         lambda w, _: regression_gradient(w, *next(stream)),
@@ -109,6 +109,18 @@ def test_scored_batches_are_weighted_by_size(options):
 def test_bad_streams(data, message):
     with pytest.raises((ValueError, TypeError), match=message):
         om.sweep(regression(data=data, eval_data=(X, Y)), GRID, steps=5)
+
+
+def test_a_stream_may_seed_numpys_global_generator():
+    def drawing(seed, count=99):
+        np.random.seed(seed)  # noqa: NPY002
+        return (np.random.normal(size=4) for _ in range(count))  # noqa: NPY002
+
+    problem = om.Problem(
+        lambda p, b: p * b.sum(), 0.0, data=drawing, eval_data=lambda _: drawing(123, 2)
+    )
+    run = om.train(problem, om.sgd_momentum(1.0, 0), steps=3, seed=7)
+    assert_allclose(run.params, -np.sum(list(drawing(7, 3))), rtol=1e-5)
 
 
 def test_repeated_scores_of_a_stream_need_eval_data():

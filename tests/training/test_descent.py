@@ -30,7 +30,7 @@ def sam(rate, **options):
 
 
 def plateau(rate):
-    inner = optax.chain(om.sgd_momentum(30 * rate), contrib.reduce_on_plateau(0.5, patience=1))
+    inner = optax.chain(om.sgd_momentum(rate), contrib.reduce_on_plateau(0.5, 1, rtol=0.5))
     return optax.MultiSteps(inner, 2).gradient_transformation()
 
 

@@ -83,6 +83,14 @@ def test_settings_and_masks_pass_through():
     assert final["on"].tolist() == [True, False, True]
 
 
+def test_a_loss_may_branch_on_a_flag_among_its_parameters():
+    problem = om.Problem(
+        lambda p: p["w"] ** 2 if p["square"] else p["w"], {"w": 1.0, "square": True}
+    )
+    run = om.train(problem, TX, steps=1)
+    assert (run.params["square"], run.loss) == (True, pytest.approx(0.64))
+
+
 def test_an_equinox_modules_integers_pass_through():
     class Model(eqx.Module):
         w: jax.Array
