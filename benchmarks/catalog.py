@@ -18,6 +18,7 @@ from models import (
     walks,
 )
 from recipes import adversarial, batch_norm, calls, plain, regularized, seeded, warmups
+from unseen import Dilated, Graph, Mixer
 from workloads import OTHERS, WORKLOADS, Workload, digits, fashion
 
 Cases = dict[str, Callable[[], Case]]
@@ -84,12 +85,19 @@ AXES: Cases = {
     "train_calls": lambda: calls(digits_mlp(1, 2000), np.geomspace(1e-3, 0.1, 20)),
 }
 
-CASES = BASIC | MODELS | ENTRIES | AXES
+UNSEEN: Cases = {
+    "mixer": lambda: plain(classifier(Mixer(32), images(fashion()), 32, 4, 150)),
+    "dilated": lambda: plain(classifier(Dilated(32), images(fashion()), 32, 4, 150)),
+    "graph": lambda: plain(classifier(Graph(16), images(digits()), 32, 4, 200)),
+}
+
+CASES = BASIC | MODELS | ENTRIES | AXES | UNSEEN
 GROUPS = {
     "basic": list(BASIC),
     "models": list(MODELS),
     "entries": list(ENTRIES),
     "axes": list(AXES),
+    "unseen": list(UNSEEN),
     "quick": [*WORKLOADS, *(name for name in CASES if name.endswith("_small")), "train_calls"],
 }
 

@@ -84,15 +84,16 @@ class Plan:
         if self.chunk and self.loop == "host":
             raise ValueError("Plan's loop='host' takes one step a call. Leave out chunk or loop.")
 
-    @property
-    def chunked(self) -> bool | None:
-        """Whether it asks for chunks, or `None` if it leaves that to the platform."""
-        return False if self.loop == "host" else None if self.chunk is None else bool(self.chunk)
 
-    def over(self, other: "Plan") -> "Plan":
-        """This plan, with what it leaves open taken from `other`."""
-        given = {name: value for name, value in vars(self).items() if value is not None}
-        return dataclasses.replace(other, **given)
+def wants_chunks(plan: Plan) -> bool | None:
+    """`None` if it leaves that to the platform."""
+    return False if plan.loop == "host" else None if plan.chunk is None else bool(plan.chunk)
+
+
+def filled(plan: Plan, other: Plan) -> Plan:
+    """`plan`, with what it leaves open taken from `other`."""
+    given = {name: value for name, value in vars(plan).items() if value is not None}
+    return dataclasses.replace(other, **given)
 
 
 class Demand(NamedTuple):

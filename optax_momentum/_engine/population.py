@@ -21,7 +21,7 @@ from optax_momentum._engine import memory
 from optax_momentum._engine.compiled import Compiled
 from optax_momentum._engine.devices import Devices
 from optax_momentum._engine.kernel import CHECK_PERIOD
-from optax_momentum._engine.plan import Demand, Plan, propose
+from optax_momentum._engine.plan import Demand, Plan, filled, propose
 from optax_momentum._engine.steps import Steps
 from optax_momentum._engine.table import (
     COMPLETE,
@@ -113,7 +113,7 @@ class Population:
             devices.share_once(family.first.scoring.batches.data)
         room = self._room = memory.budget(devices, self._memory)
         for family, demand in demands.items():
-            wanted = self._wanted.over(earlier.get(family, Plan()))
+            wanted = filled(self._wanted, earlier.get(family, Plan()))
             cpu = devices.platform == "cpu"
             steps = Steps(family, bool(self.table.points), cpu, wanted.convolutions or "auto")
             plan = propose(steps, demand, devices, wanted)

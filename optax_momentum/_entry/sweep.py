@@ -16,7 +16,7 @@ from optax_momentum._cells.reading import Grid, count_cells
 from optax_momentum._cells.recipe import Factory, Recipe, Subject
 from optax_momentum._checks import whole_number
 from optax_momentum._engine.devices import Devices, without_mesh
-from optax_momentum._engine.plan import Plan
+from optax_momentum._engine.plan import Plan, filled, wants_chunks
 from optax_momentum._engine.population import Keep, Population
 from optax_momentum._engine.table import COMPLETE, PENDING
 from optax_momentum._entry.agreement import check_agreement
@@ -115,7 +115,7 @@ def sweep(
     history = None if history is None else whole_number("history", history, 0)
     eval_history, goal = check_eval_history(eval_history), Goal(metric, check_mode(metric, mode))
     pruning, plan = Pruning() if prune is True else prune or None, check_plan(plan)
-    watch, where = Watch(callback, progress, checkpoint_every), Devices(devices, plan.chunked)
+    watch, where = Watch(callback, progress, checkpoint_every), Devices(devices, wants_chunks(plan))
     listed, cells = read_seeds(seeds, count_cells(grid)), recipe.read(grid)
     options = {
         "steps": recipe.steps,
@@ -213,7 +213,7 @@ def _resumed_plans(
         earlier.trials.facts.device,
     )
     notes = [f"on {here} from a sweep made on {there}"] * (here != there)
-    if any(wanted.over(plan) != plan.over(wanted) for plan in plans.values()):
+    if any(filled(wanted, plan) != filled(plan, wanted) for plan in plans.values()):
         plans, notes = {}, [*notes, "with another plan than before"]
     if ("cpu" in here) != ("cpu" in there):
         plans = {}

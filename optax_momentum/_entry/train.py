@@ -15,7 +15,7 @@ from optax_momentum._cells.recipe import Recipe, Subject
 from optax_momentum._cells.variants import Variant
 from optax_momentum._checks import check_seed, check_transformation, whole_number
 from optax_momentum._engine.devices import Devices, without_mesh
-from optax_momentum._engine.plan import Plan
+from optax_momentum._engine.plan import Plan, wants_chunks
 from optax_momentum._engine.population import Population
 from optax_momentum._engine.table import COMPLETE, STATUSES, Held
 from optax_momentum._entry.arguments import check_eval_history, check_plan, read_length
@@ -110,7 +110,9 @@ def train(
     timeline = Timeline(
         points, len(points) if eval_history is True else eval_history, False, first, last
     )
-    with Population(Devices([device], plan.chunked), plan, None, metric, len(points)) as population:
+    with Population(
+        Devices([device], wants_chunks(plan)), plan, None, metric, len(points)
+    ) as population:
         sheet = Sheet(population, Cells({}), placed, [seed], timeline, Goal("loss", "min"))
         if start:
             rows = to_rows(variant, _carried(model_of(start), variant), bool(len(points)))
