@@ -21,6 +21,7 @@ from optax_momentum._training.routine import SCORING, TRAINING, key_for
 # A leaf that is not finite nearly always stays so. Reading them all costs a network up to a tenth
 # of a step, so it is done only this often, or once a chunk.
 CHECK_PERIOD = 32
+_VECTOR = 16  # The floats in the widest of a CPU's registers.
 
 FOR_ALL, FOR_A_LANE, FOR_A_RUN = range(3)
 """How widely a value is shared within a tile."""
@@ -120,6 +121,14 @@ def advance(
     step: Program, form: Form, rows: Rows, local: Local, shared: Arrays, data: PyTree, span: Span
 ) -> tuple[Rows, Report]:
     """Takes the steps of a span."""
+    if form.scalars and form.lanes == 1 < form.cells and (spare := -form.cells % _VECTOR):
+        # Rows beyond the last whole vector get other instructions, which round differently.
+        rows, own = jax.tree.map(
+            lambda x: jnp.concatenate([x, x[:1].repeat(spare, 0)]), (rows, local.own)
+        )
+        wider, local = form._replace(cells=form.cells + spare), local._replace(own=own)
+        out = advance(step, wider, rows, local, shared, data, span)
+        return jax.tree.map(lambda x: x[: form.cells], out)
     start, stop, block_start, target = span.bounds
     period, width = form.chunk or CHECK_PERIOD, form.lanes * form.cells
     own = jax.tree.map(functools.partial(_enter, form, FOR_A_RUN), local.own)

@@ -22,7 +22,7 @@ class BrokenLoader(Exception):
     pass
 
 
-class Session(stateful.RuleBasedStateMachine):
+class Growing(stateful.RuleBasedStateMachine):
     """A user who carries one sweep on, through `start` or through a folder."""
 
     def __init__(self):
@@ -93,8 +93,8 @@ class Session(stateful.RuleBasedStateMachine):
                 assert_same_bits(self.result, self.sweep())
 
 
-TestSession = Session.TestCase
-TestSession.settings = hypothesis.settings(max_examples=5, stateful_step_count=6)
+TestGrowing = Growing.TestCase
+TestGrowing.settings = hypothesis.settings(max_examples=5, stateful_step_count=6)
 
 
 @pytest.mark.parametrize("through", ["start", "file", "checkpoint"])
