@@ -28,7 +28,7 @@ def of_case(case: Case) -> float:
 
     step = jax.make_jaxpr(lambda *args: case.recipe.step(*args)[0])
     jaxpr = step(cell, jax.eval_shape(start), batch).jaxpr
-    needed, _ = partial_eval.dce_jaxpr(jaxpr, True)
+    needed, _ = partial_eval.dce_jaxpr(jaxpr, [True] * len(jaxpr.outvars))
     return _count(needed) * case.steps * case.size * (case.seeds or 1)
 
 
