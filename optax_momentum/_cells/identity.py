@@ -94,42 +94,37 @@ def conflicts(one: Identity, other: Identity) -> list[str]:
     Variants with the same values are compared in full. For the rest, what no axis can have changed
     is compared, and so is the code of the functions that take the axes.
     """
-    changed, same_jax, met = [], one["jax"] == other["jax"], False
+    changed, same_jax = [], one["jax"] == other["jax"]
     axes = sorted({*one["makers"]["axes"], *other["makers"]["axes"]})
-
-    def key(entry: dict[str, Any], names: Any) -> str:
-        return str([(n, entry["fixed"].get(n, "traced" * (n in entry["traced"]))) for n in names])
-
-    for names in (axes, None):
-        theirs = {
-            key(e, sorted([*e["fixed"], *e["traced"]]) if names is None else names): e
-            for e in other["variants"]
-        }
-        for entry in one["variants"]:
-            own = sorted([*entry["fixed"], *entry["traced"]]) if names is None else names
-            if (twin := theirs.get(key(entry, own))) is None:
-                continue
-            found = program_differences(entry, twin) if same_jax else []
-            if names is None:
-                met = met or same_jax
-            else:
-                found = ["loss"] * ("loss" in found and not axes)
-                found += supply_differences(
-                    one["supplies"][entry["supply"]], other["supplies"][twin["supply"]]
-                )
-            changed += found
-    if not met:
+    for ours, theirs in _pairs(one, other, axes):
+        supplies = one["supplies"][ours["supply"]], other["supplies"][theirs["supply"]]
+        changed += supply_differences(*supplies)
+        if same_jax and not axes and "loss" in program_differences(ours, theirs):
+            changed.append("loss")
+    if twins := _pairs(one, other) if same_jax else []:
+        changed += [name for pair in twins for name in program_differences(*pair)]
+    else:
         changed += [n for n in ("problem", "optimizer") if one["makers"][n] != other["makers"][n]]
     return list(dict.fromkeys(changed))
 
 
+def _pairs(one: Identity, other: Identity, axes: list[str] | None = None) -> list[tuple[Any, Any]]:
+    """The variants of two sweeps that have the same values on these axes, or else on all."""
+
+    def key(entry: dict[str, Any]) -> str:
+        values = entry["fixed"] | dict.fromkeys(entry["traced"], "traced")
+        return str([(n, values.get(n)) for n in (sorted(values) if axes is None else axes)])
+
+    theirs = {key(entry): entry for entry in other["variants"]}
+    return [(entry, theirs[key(entry)]) for entry in one["variants"] if key(entry) in theirs]
+
+
 def _code(function: Any) -> str:
-    """A digest of the names that a function uses, and of its constants."""
+    """A function's name, or for a lambda a digest of the names and constants that it uses."""
     function = inspect.unwrap(getattr(function, "func", function))
-    if (code := getattr(function, "__code__", None)) is None or not function.__name__.startswith(
-        "<"
-    ):
-        return str(label(function))
+    if (name := str(label(function))) != "<lambda>":
+        return name
+    code = function.__code__
     return digest(str([code.co_names, [x for x in code.co_consts if not inspect.iscode(x)]]))
 
 
