@@ -18,13 +18,13 @@ from optax_momentum._programs import rewrites
 from optax_momentum._programs.arrays import PyTree, count_bytes, shapes, signature
 from optax_momentum._programs.cache import remembered
 from optax_momentum._programs.merge import Merged
-from optax_momentum._programs.program import Program
 
 _INT, _SEED = jax.ShapeDtypeStruct((), np.int32), jax.ShapeDtypeStruct((), np.uint32)
 _POINT_BYTES = 2**18  # For the points that one call passes, which it must clear first.
 
-# LLVM's level 3 takes twice as long to compile these programs, and they run no faster for it.
-_CPU_OPTIONS = {"xla_backend_optimization_level": 2}
+# LLVM's level 3 takes twice as long to compile these programs, and they run no faster for it. XLA
+# leaves half of a 512-bit register unused unless it is told, and narrower CPUs ignore the width.
+_CPU_OPTIONS = {"xla_backend_optimization_level": 2, "xla_cpu_prefer_vector_width": 512}
 # XLA's older way to emit loops, which later versions lack.
 _QUICK_OPTIONS = {"xla_cpu_use_fusion_emitters": False} if jax.__version_info__ < (0, 11) else {}
 # This spares a tiny model's loop a copy of each scalar at each step. Later versions do so unasked.
@@ -33,10 +33,17 @@ _SCALAR_OPTIONS = (
 )
 
 
+class Ready(NamedTuple):
+    """A compiled program, and the bytes that it needs on each device beyond its arguments."""
+
+    run: jax.stages.Compiled
+    scratch: float
+
+
 class Call(NamedTuple):
     """A program that may still be compiling, and the constants that it takes."""
 
-    compiled: "Future[jax.stages.Compiled]"
+    ready: Future[Ready]
     merged: Merged
 
 
@@ -56,10 +63,7 @@ class Compiled:
         self.width = self.lanes * plan.tile
         fitting = _POINT_BYTES // max(1, plan.seeds * plan.tile * count_bytes(steps.curves))
         self.points = plan.chunk or (1 if plan.loop == "host" else min(1024, max(4, fitting)))
-        self._options: dict[str, Any] = {}
-        if devices.platform == "cpu":
-            self._options = _CPU_OPTIONS | (_SCALAR_OPTIONS if plan.scalars else {})
-            self._options |= _QUICK_OPTIONS if plan.quick else {}
+        self._calls: dict[Hashable, Call] = {}
 
     def begin(self) -> Call:
         merged, sums = self.family.begin(), self.steps.row.sums
@@ -72,6 +76,8 @@ class Compiled:
         """For a block with `rows` of these shapes."""
         plan, batches = self.plan, self.family.first.scoring.batches
         merged, step = self.steps.step(batches.batch_like(rows))
+        if (known := (merged.program, signature(rows), self.steps.sharing)) in self._calls:
+            return self._calls[known]
         form = kernel.Form(
             lanes=plan.seeds,
             cells=plan.tile,
@@ -83,11 +89,11 @@ class Compiled:
             points=self.points,
         )
         table = shapes(_INT, (self.span_steps(rows) + 1,))
-        whole = [merged.shared, batches.data, kernel.Span(shapes(_INT, (4,)), table, table)]
+        whole = [merged.shared, batches.data, kernel.Span((_INT,) * 4, table, table)]
         local = [shapes(self.steps.row, (self.width,)), self._local(merged, rows)]
         function = functools.partial(kernel.advance, step, form)
-        static, laid_out = (form, self.steps.options), self._lays_out(step, plan.tile * plan.seeds)
-        return self._compile(merged, static, function, local, whole, laid_out, donate=True)
+        call = self._compile(merged, form, function, local, whole, plan.tile * plan.seeds)
+        return self._calls.setdefault(known, call)
 
     def span_steps(self, rows: PyTree) -> int:
         """The most steps in one call."""
@@ -97,18 +103,13 @@ class Compiled:
         return batches.capacity(batches.batch_like(rows), 1)
 
     def score(self, batch: PyTree) -> Call:
-        merged, program = self.steps.score(batch)
-        function = functools.partial(kernel.score, program, self.plan.score_tile)
-        local = [shapes(self.steps.row.state, (self.width,)), self._local(merged, None)]
-        static = (self.plan.score_tile, self.steps.options)
-        whole, laid_out = (
-            [merged.shared, batch, _INT],
-            self._lays_out(program, self.plan.score_tile),
-        )
-        return self._compile(merged, static, function, local, whole, laid_out)
-
-    def _lays_out(self, program: Program, runs: int) -> bool:
-        return self.steps.rewritten and rewrites.is_large(program, runs)
+        (merged, program), at_once = self.steps.score(batch), self.plan.score_tile
+        if (known := merged.program) not in self._calls:
+            function = functools.partial(kernel.score, program, at_once)
+            local = [shapes(self.steps.row.state, (self.width,)), self._local(merged, None)]
+            whole = [merged.shared, batch, _INT]
+            self._calls[known] = self._compile(merged, at_once, function, local, whole, at_once)
+        return self._calls[known]
 
     def _local(self, merged: Merged, given: PyTree) -> kernel.Local:
         own = shapes(merged.program.inputs[1:3], (self.width,))
@@ -118,33 +119,43 @@ class Compiled:
         self,
         merged: Merged,
         static: Hashable,
-        function: Any,
+        function: functools.partial[Any],
         local: list[PyTree],
         whole: list[PyTree],
-        laid_out: bool = False,
-        donate: bool = False,
+        at_once: int = 0,
     ) -> Call:
-        """A program is reused only where its equations, its constants and its shapes are equal."""
-        devices, options = self.devices, self._options
-        if laid_out:
-            options = options | rewrites.TILE_OPTIONS
+        """A program is reused only where its equations, its constants and its shapes are equal.
+
+        Args:
+            function: One of the kernel's, with the program that it runs as its first argument.
+            local, whole: Its arguments that are spread over the devices, and those that are not.
+            at_once: How many runs it computes at once, if it is worth laying out for them.
+        """
+        devices, plan, trains = self.devices, self.plan, function.func is kernel.advance
         args = (*shapes(local, (), devices.rows), *shapes(whole, (), devices.whole))
 
-        def start() -> "Future[jax.stages.Compiled]":
-            tiled = functools.partial(rewrites.for_a_tile, function) if laid_out else function
+        def start() -> Future[Ready]:
+            tiled, options = function, {}
+            if devices.platform == "cpu":
+                options = _CPU_OPTIONS | {"xla_cpu_parallel_codegen_split_count": devices.cores}
+                options |= _SCALAR_OPTIONS if plan.scalars else {}
+                options |= _QUICK_OPTIONS if plan.quick else {}
+                if rewrites.is_large(function.args[0], at_once):
+                    tiled = functools.partial(rewrites.for_a_tile, function)
+                    options |= rewrites.TILE_OPTIONS
             on_each = devices.on_each(tiled, len(local), len(whole))
-            jitted = jax.jit(
-                on_each, out_shardings=devices.rows, donate_argnums=0 if donate else ()
-            )
-            return self._submit(jitted.trace(*args).lower().compile, dict(options))
+            jitted = jax.jit(on_each, out_shardings=devices.rows, donate_argnums=(0,) * trains)
+            return self._submit(_make_ready, jitted.trace(*args).lower(), options)
 
-        key = (
-            function.func,
-            merged.key,
-            static,
-            signature(args),
-            *devices.all,
-            *options,
-            settings(),
+        how = (self.steps.options, plan.quick, plan.scalars, *devices.all, settings())
+        return Call(
+            remembered((function.func, merged.key, static, signature(args), how), start), merged
         )
-        return Call(remembered(key, start), merged)
+
+
+def _make_ready(lowered: jax.stages.Lowered, options: dict[str, Any]) -> Ready:
+    compiled = lowered.compile(options)
+    if (sizes := compiled.memory_analysis()) is None:  # Not all devices say.
+        return Ready(compiled, 0)
+    fresh = sizes.output_size_in_bytes - sizes.alias_size_in_bytes
+    return Ready(compiled, float(sizes.temp_size_in_bytes + fresh))

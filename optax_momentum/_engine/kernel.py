@@ -58,7 +58,7 @@ class Span(NamedTuple):
         windows: For each step, how many count towards that point.
     """
 
-    bounds: Array
+    bounds: tuple[Array, ...]
     slots: Array
     windows: Array
 

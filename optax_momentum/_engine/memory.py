@@ -68,7 +68,7 @@ def fit(
     block = 2 * count_bytes(batches.rows_like(batches.first, compiled.plan.chunk))
     while True:
         plan = compiled.plan
-        scoring, training = map(_scratch, _calls(compiled))
+        scoring, training = (call.ready.result().scratch for call in _calls(compiled))
         tile = plan.seeds * (plan.tile * row + block)
         need = plan.threads * (max(training, scoring) + tile)
         if (share := room / need) >= 1:
@@ -122,10 +122,3 @@ def _calls(compiled: Compiled) -> tuple[Call, Call]:
     compiled.begin()
     rows = scoring.batches.rows_like(scoring.batches.first, compiled.plan.chunk)
     return compiled.score(scoring.first), compiled.advance(rows)
-
-
-def _scratch(call: Call) -> float:
-    """The bytes that one call needs on each device, beyond its arguments. Not all devices say."""
-    if (stats := call.compiled.result().memory_analysis()) is None:
-        return 0
-    return float(stats.temp_size_in_bytes + stats.output_size_in_bytes - stats.alias_size_in_bytes)

@@ -36,6 +36,7 @@ from optax_momentum._engine.table import (
 from optax_momentum._engine.wave import Segment, Wave
 from optax_momentum._engine.workers import at_once, uninterrupted, workers
 from optax_momentum._programs.arrays import count_bytes
+from optax_momentum._programs.program import uncollected
 
 _SEGMENT_SECONDS = 0.5  # A compiled call cannot be interrupted, so this bounds the wait for Ctrl-C.
 # Larger waves gain nothing on CPU, unless they spare a pass over a stream or a replay.
@@ -106,6 +107,7 @@ class Population:
             self.table.curve(f"eval_{name}")
         return runs.reshape(len(members), len(seeds))
 
+    @uncollected()
     def prepare(self, demands: Mapping[Family, Demand], earlier: Mapping[Family, Plan]) -> None:
         """Compiles each family under a plan that fits, so that errors come before any training."""
         devices, started = self.devices, []
@@ -278,10 +280,10 @@ class Population:
                 blocks, ahead = ahead or read(), None
                 block_start, block_end = block_end, block_end + next(iter(blocks.values())).steps
             wave.feed({seed: block.rows for seed, block in blocks.items()}, block_start)
-            # A segment is at most the steps so far, so a run that diverges costs double its life.
-            length = min(
-                max(period, wave.step - course.first), max(1, chunk, int(_SEGMENT_SECONDS / pace))
-            )
+            length = max(1, chunk, int(_SEGMENT_SECONDS / pace))
+            if chunk or wave.can_shrink or wave.step - course.first < period:
+                # At most the steps so far, so that a run that diverges costs double its life.
+                length = min(length, max(period, wave.step - course.first))
             end = wave.step + devices.agree(length)
             end = end // period * period if end // period * period > wave.step else end
             began, start = time.perf_counter(), wave.step

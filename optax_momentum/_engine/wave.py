@@ -73,6 +73,11 @@ class Wave:
         """Those of every lane, in order."""
         return sorted({seed for tile in self._tiles for seed in self._seeds(tile).tolist()})
 
+    @property
+    def can_shrink(self) -> bool:
+        """Whether dropping runs between segments could save steps that the kernel would take."""
+        return len(self._tiles) > 1 or self.compiled.plan.loop == "host"
+
     def first_runs(self) -> dict[int, int]:
         """A run on each seed, in a wave from which none has been dropped."""
         lanes = np.concatenate([t.runs[:: self.compiled.plan.tile] for t in self._tiles])[::-1]
@@ -92,7 +97,7 @@ class Wave:
             tile = _Tile(None, runs[index], live)  # type: ignore[arg-type]
             if lanes != (seeds := self._seeds(tile)).tobytes():
                 lanes, origin = seeds.tobytes(), self._by_lane(seeds, origins)
-            tile.rows = call.compiled.result()(
+            tile.rows = call.ready.result().run(
                 self._local(tile, call)._replace(given=origin), shared
             )
             self._tiles.append(tile)
@@ -121,7 +126,7 @@ class Wave:
         spans, passed = zip(*self._spans(stop, target), strict=True)
         data = self.compiled.family.first.scoring.batches.data
         whole, spans = devices.share_once((call.merged.shared, data)), devices.share(spans)
-        program = call.compiled.result()
+        program = call.ready.result().run
 
         def run(tile: _Tile, local: Local) -> list[Report]:
             reports = []
@@ -173,7 +178,7 @@ class Wave:
                 devices.share_once(call.merged.shared),
                 *devices.share((batch, np.int32(count))),
             )
-            program, counts[kind] = call.compiled.result(), counts[kind] + 1
+            program, counts[kind] = call.ready.result().run, counts[kind] + 1
             flight.append(
                 (kind, [self._submit(run, program, t, self._local(t, call), *whole) for t in tiles])
             )
@@ -249,7 +254,7 @@ class Wave:
                 stop, start + size, points[min(slots[0] + compiled.points, len(points)) - 1] + 1
             )
             end = min(end, (start // period + 1) * period) if compiled.plan.chunk else end
-            bounds = np.array([start, end, self._block_start, target], np.int32)
+            bounds = tuple(map(np.int32, (start, end, self._block_start, target)))
             relative = np.minimum(slots - slots[0], compiled.points).astype(np.int32)
             yield Span(bounds, relative, windows[slots]), slice(slots[0], slots[end - start])
             start = int(end)

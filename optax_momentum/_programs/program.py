@@ -5,7 +5,9 @@ Here calls are inlined, and the bodies of loops and branches read from the one t
 Custom derivatives are inlined too, so a program may be run and vmapped, but not differentiated.
 """
 
+import contextlib
 import dataclasses
+import gc
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -146,6 +148,21 @@ class Program:
         return any(equation.name in names for equation in walk(self.body))
 
 
+@contextlib.contextmanager
+def uncollected() -> Iterator[None]:
+    """Pauses Python's collector of cycles.
+
+    A trace makes enough small objects to set off a pass over the whole heap, which with JAX and
+    Flax loaded takes longer than the trace.
+    """
+    with contextlib.ExitStack() as stack:
+        if gc.isenabled():
+            stack.callback(gc.enable)
+            gc.disable()
+        yield
+
+
+@uncollected()
 def trace(function: Callable[..., Any], *inputs: PyTree) -> Program:
     # The new wrapper defeats JAX's caches, which go by identity and would miss a changed closure.
     closed, outputs = jax.make_jaxpr(lambda *args: function(*args), return_shape=True)(*inputs)
