@@ -257,7 +257,8 @@ def _finite(form: Form, state: PyTree) -> jax.Array:
     for level, watched, value in zip(form.sharing, form.watched, state, strict=True):
         for leaf in jax.tree.leaves(value) * watched:
             inner = tuple(range(sum(_axes(form, level)), leaf.ndim))
-            finite &= _leave(form, level, jnp.isfinite(leaf).all(inner))
+            # Zero unless an element is not finite. XLA sums floats far faster than it joins flags.
+            finite &= _leave(form, level, (leaf * 0).sum(inner) == 0)
     return finite
 
 

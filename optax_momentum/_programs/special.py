@@ -15,7 +15,11 @@ _ARITHMETIC: dict[str, Any] = {
     "add": operator.add,
     "sub": operator.sub,
     "mul": operator.mul,
+    "div": operator.truediv,
     "neg": operator.neg,
+    "max": np.maximum,
+    "min": np.minimum,
+    **{name: getattr(operator, name) for name in ("eq", "ne", "lt", "le", "gt", "ge")},
 }
 
 

@@ -36,7 +36,10 @@ class Initializer:
             self._traceable = False
             with contextlib.suppress(Exception):  # If it is a fault, the plain call meets it too.
                 self._make, self._traceable = self._trace(), True
-        return self._make(seed) if self._traceable else self._init(jax.random.key(seed))
+        if self._traceable:
+            return self._make(seed)
+        with jax.ensure_compile_time_eval():  # It may read its key, even while an axis is traced.
+            return self._init(jax.random.key(seed))
 
     def _trace(self) -> Callable[[int], PyTree]:
         rest: list[Any] = []

@@ -178,12 +178,15 @@ def test_another_rate_or_warm_up_compiles_nothing(compilations):
     assert (compilations, len(losses)) == ([], 5)
 
 
-def test_a_float_that_can_be_traced_is_traced_once():
+@pytest.mark.parametrize(
+    "start", [{"params": 0.0}, {"init": lambda key: 0.0 * int(jax.random.key_data(key)[0])}]
+)
+def test_a_float_that_can_be_traced_is_traced_once(start):
     calls = []
 
     def problem(shift):
         calls.append(shift)
-        return om.Problem(lambda p: (p - shift) ** 2 / 2, 0.0)
+        return om.Problem(lambda p: (p - shift) ** 2 / 2, **start)
 
     shifts = np.linspace(1, 2, 200)
     result = om.sweep(problem, {"shift": shifts, "learning_rate": 0.5}, steps=1)

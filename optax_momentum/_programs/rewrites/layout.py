@@ -18,7 +18,7 @@ from jax import lax
 
 from optax_momentum._programs.arrays import Array, Arrays
 from optax_momentum._programs.program import Body, Equation, Program, Var, bind, control, walk
-from optax_momentum._programs.rewrites import broadcasts, costs
+from optax_momentum._programs.rewrites import broadcasts, costs, draws
 from optax_momentum._programs.rewrites.axes import (
     CUTS,
     ELEMENTWISE,
@@ -124,6 +124,8 @@ class _Scope:
         name = equation.name
         if equation.bodies:
             return self._control(equation, operands)
+        if draws.suits(equation):
+            return [_plain(draws.draw(equation, self.fetch(*operands)), *equation.outvars)]
         if (names := name_axes(equation, self.choices.known)) is None:
             results = bind(equation, list(map(self.fetch, operands)))
             if name == "gather":  # Fused with a transposition, it would read across the rows.

@@ -1,0 +1,57 @@
+"""Random bits in one vectorized loop. They are JAX's own, bit for bit.
+
+On a CPU, JAX hashes in a `while` that passes over its arrays several times in each of five trips.
+"""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.extend.random import threefry_prng_impl
+
+from optax_momentum._programs.arrays import Array, Arrays
+from optax_momentum._programs.program import Equation, bind, trace
+
+_FEWEST_ELEMENTS = 256  # XLA makes one kernel of a smaller loop unasked.
+# Threefry-2x32 with 20 rounds (Salmon, Moraes, Dror and Shaw, 2011).
+_ROTATIONS, _PARITY = ((13, 15, 26, 6), (17, 29, 16, 24)), np.uint32(0x1BD11BDA)
+
+
+def suits(equation: Equation) -> bool:
+    return (
+        equation.name == "random_bits"
+        and str(equation.invars[0].aval.dtype) == "key<fry>"
+        and equation.outvars[0].aval.size >= _FEWEST_ELEMENTS
+    )
+
+
+def draw(equation: Equation, keys: Array) -> Array:
+    """The barrier keeps XLA from hashing again for each reader, as a mask has in the gradient."""
+    params = equation.params
+    bits = _bits(jax.random.key_data(keys), params["bit_width"], params["shape"])
+    return jax.lax.optimization_barrier(bits)
+
+
+@functools.partial(jax.jit, static_argnums=(1, 2))
+def _bits(keys: Array, bit_width: int, shape: tuple[int, ...]) -> Array:
+    def of_keys(keys: Array) -> Array:
+        if keys.ndim > 1:
+            return jax.vmap(of_keys)(keys)
+        return threefry_prng_impl.random_bits(keys, bit_width, shape)
+
+    return trace(of_keys, keys)(keys, rule=_unrolled)
+
+
+def _unrolled(equation: Equation, operands: Arrays) -> Arrays:
+    if equation.name != "threefry2x32":
+        return bind(equation, operands)
+    first, second, x, y = jnp.broadcast_arrays(*operands)
+    words = [first, second, first ^ second ^ _PARITY]
+    x, y = x + first, y + second
+    for trip in range(1, 6):
+        for bits in _ROTATIONS[1 - trip % 2]:
+            x += y
+            y = x ^ (y << bits | y >> (32 - bits))
+        x, y = x + words[trip % 3], y + words[(trip + 1) % 3] + trip
+    return [x, y]
