@@ -140,14 +140,16 @@ class Compiled:
                 options = _CPU_OPTIONS | {"xla_cpu_parallel_codegen_split_count": devices.cores}
                 options |= _SCALAR_OPTIONS if plan.scalars else {}
                 options |= _QUICK_OPTIONS if plan.quick else {}
+                skipped = [] if plan.split else ["cpu-parallel-task-assigner"]
                 if rewrites.is_large(function.args[0], at_once):
                     tiled = functools.partial(rewrites.for_a_tile, function)
-                    options |= rewrites.TILE_OPTIONS
+                    skipped += rewrites.HARMFUL_PASSES
+                options |= {"xla_disable_hlo_passes": ",".join(skipped)} if skipped else {}
             on_each = devices.on_each(tiled, len(local), len(whole))
             jitted = jax.jit(on_each, out_shardings=devices.rows, donate_argnums=(0,) * trains)
             return self._submit(_make_ready, jitted.trace(*args).lower(), options)
 
-        how = (self.steps.options, plan.quick, plan.scalars, *devices.all, settings())
+        how = (self.steps.options, plan.quick, plan.scalars, plan.split, *devices.all, settings())
         return Call(
             remembered((function.func, merged.key, static, signature(args), how), start), merged
         )

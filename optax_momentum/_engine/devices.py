@@ -12,7 +12,7 @@ import joblib
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec, SingleDeviceSharding
 
-from optax_momentum._programs.arrays import PyTree, address, digest, is_key
+from optax_momentum._programs.arrays import PyTree, address, is_key, to_host
 
 _ROWS, _WHOLE = PartitionSpec("cells"), PartitionSpec()
 
@@ -93,11 +93,15 @@ class Devices:
         """Copies each leaf to every device."""
         return self._put(tree, self.whole)
 
+    def tell(self, tree: PyTree) -> PyTree:
+        """Like `share`, for a few numbers."""
+        return tree if self._host_only else self.share(tree)
+
     def share_once(self, tree: PyTree) -> PyTree:
         """Like `share`, but an array that several programs read is copied only once."""
 
         def copy(array: Any) -> jax.Array:
-            key = address(array) if np.ndim(array) else (array.dtype, digest(array))
+            key = address(array) if np.ndim(array) else (array.dtype, to_host(array).tobytes())
             if key not in self._constants:
                 self._constants[key] = (array, self.share(array))  # Held, so that its key is too.
             return self._constants[key][1]

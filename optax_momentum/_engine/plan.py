@@ -44,6 +44,8 @@ class Plan:
             and `"auto"` chooses for each.
         scalars: Whether a tiny model's arrays are computed one element at a time.
         quick: Whether to compile for a CPU in about half the time, to slower code.
+        split: Whether XLA may split one loop over a CPU's cores. That only gets in the way where
+            each core has tiles of its own.
         score_tile: How many runs of a tile are scored at once. It divides their number.
         threads: How many tiles are in flight at once.
         wave: The most runs that are held in memory at once.
@@ -64,6 +66,7 @@ class Plan:
     convolutions: Literal["auto", "product", "native"] = _OPEN
     scalars: bool = _OPEN
     quick: bool = _OPEN
+    split: bool = _OPEN
     score_tile: int = _OPEN
     threads: int = _OPEN
     wave: int = _OPEN
@@ -76,8 +79,7 @@ class Plan:
         for name, allowed in (
             ("loop", ("scan", "host")),
             ("convolutions", ("auto", "product", "native")),
-            ("scalars", (True, False)),
-            ("quick", (True, False)),
+            *((name, (True, False)) for name in ("scalars", "quick", "split")),
         ):
             if (value := getattr(self, name)) not in (None, *allowed):
                 raise ValueError(f"Plan's {name} must be one of {allowed}, but is {value!r}.")
@@ -118,7 +120,8 @@ def propose(steps: Steps, demand: Demand, devices: Devices, wanted: Plan) -> Pla
     seeds = 1 if streamed else demand.seeds
     cells = math.ceil(demand.cells / math.ceil(devices.count / seeds))
     seeds = math.ceil(seeds / devices.count)
-    threads = 1 if chunked else wanted.threads or max(1, devices.cores // devices.per_process)
+    cores = max(1, devices.cores // devices.per_process)
+    threads = 1 if chunked else wanted.threads or cores
     if chunked:
         tile, lanes = _fill_device(work, cells, seeds)
     elif step.uses(_CONVOLUTION):
@@ -128,7 +131,8 @@ def propose(steps: Steps, demand: Demand, devices: Devices, wanted: Plan) -> Pla
     if wanted.wave:
         tile = min(tile, max(1, wanted.wave // devices.count))
         lanes = min(lanes, max(1, wanted.wave // devices.count // tile))
-    # A tile that is given fixes the rounding, whatever the number of seeds.
+    # A tile that is given fixes the rounding, whatever the number of cells, seeds and steps.
+    is_free = not (chunked or wanted.tile)
     lanes = 1 if streamed else wanted.seeds or (1 if wanted.tile else lanes)
     tile = wanted.tile or tile
     scores = steps.score(first.scoring.first)[1]
@@ -148,7 +152,8 @@ def propose(steps: Steps, demand: Demand, devices: Devices, wanted: Plan) -> Pla
         loop=wanted.loop or "scan",
         convolutions=wanted.convolutions or "auto",
         scalars=_as_scalars(steps, wanted, not chunked and tile >= _LEAST_SCALAR_TILE),
-        quick=is_short and not (chunked or wanted.tile) if wanted.quick is None else wanted.quick,
+        quick=is_short and is_free if wanted.quick is None else wanted.quick,
+        split=tiles < cores and is_free if wanted.split is None else wanted.split,
         score_tile=divisor(tile * lanes, wanted.score_tile or at_once),
         threads=threads if wanted.threads else min(threads, tiles),
         wave=wanted.wave or demand.cells * demand.seeds,

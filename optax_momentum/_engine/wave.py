@@ -125,7 +125,7 @@ class Wave:
         call, devices = self.compiled.advance(self._rows), self._devices
         spans, passed = zip(*self._spans(stop, target), strict=True)
         data = self.compiled.family.first.scoring.batches.data
-        whole, spans = devices.share_once((call.merged.shared, data)), devices.share(spans)
+        whole, spans = devices.share_once((call.merged.shared, data)), devices.tell(spans)
         program = call.ready.result().run
 
         def run(tile: _Tile, local: Local) -> list[Report]:
@@ -174,10 +174,8 @@ class Wave:
 
         for count, batch in enumerate(batches):
             call, kind = self.compiled.score(batch), lengths(batch)
-            whole = (
-                devices.share_once(call.merged.shared),
-                *devices.share((batch, np.int32(count))),
-            )
+            shared = devices.share_once(call.merged.shared)
+            whole = shared, devices.share(batch), devices.tell(np.int32(count))
             program, counts[kind] = call.ready.result().run, counts[kind] + 1
             flight.append(
                 (kind, [self._submit(run, program, t, self._local(t, call), *whole) for t in tiles])

@@ -19,7 +19,7 @@ from optax_momentum._search.halving import Rungs
 from optax_momentum._search.sheet import Sheet
 from optax_momentum._store.record import Record
 
-ROUNDING = ("tile", "seeds", "chunk", "loop", "convolutions", "scalars", "quick", "score_tile")
+ROUNDING = [name for name in vars(Plan()) if name not in ("threads", "wave")]
 """The fields of a plan that set the bits."""
 
 

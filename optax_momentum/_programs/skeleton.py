@@ -11,7 +11,7 @@ import numpy as np
 from jax.tree_util import keystr
 
 from optax_momentum._programs.arrays import PyTree, digest
-from optax_momentum._programs.program import Body, Program, Var, from_jaxpr, walk
+from optax_momentum._programs.program import Body, Program, Var, from_jaxpr, uncollected, walk
 
 _PLAIN = (type(None), bool, int, float, complex, str, bytes, np.generic, enum.Enum)
 
@@ -49,6 +49,7 @@ def skeleton(program: Program) -> Skeleton:
     return _known[program]
 
 
+@uncollected()
 def _skeleton(program: Program) -> Skeleton:
     numbers: dict[Var, int] = {}
     opaque: list[Hashable] = []

@@ -17,8 +17,11 @@ _ARITHMETIC: dict[str, Any] = {
     "mul": operator.mul,
     "div": operator.truediv,
     "neg": operator.neg,
+    "pow": operator.pow,
     "max": np.maximum,
     "min": np.minimum,
+    "select_n": lambda which, *cases: cases[int(which)],
+    **{name: getattr(np, name) for name in ("cos", "exp", "log", "sqrt")},
     **{name: getattr(operator, name) for name in ("eq", "ne", "lt", "le", "gt", "ge")},
 }
 

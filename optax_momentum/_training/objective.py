@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from optax_momentum._programs.arrays import Arrays, PyTree, is_key, shapes
+from optax_momentum._programs.arrays import Arrays, PyTree, is_key, shapes, signature
 from optax_momentum._programs.program import trace, walk
 from optax_momentum._rule import working_dtype
 from optax_momentum._training.data import as_arrays
@@ -177,7 +177,7 @@ def traced_once(name: str, function: Callable[..., State]) -> Callable[..., Stat
 
             def flat(arrays: Arrays) -> Arrays:
                 out = function(*layout.join(arrays)["args"])
-                results[str(shapes(arrays))] = result = Layout.of(out)
+                results[signature(arrays)] = result = Layout.of(out)
                 return result.split(out)
 
             flat.__name__ = name
@@ -185,7 +185,7 @@ def traced_once(name: str, function: Callable[..., State]) -> Callable[..., Stat
             found = known[-1:]
         _, jitted, results = found[0]
         out = jitted(arrays := layout.split(named))
-        return dict(results[str(shapes(arrays))].join(out))
+        return dict(results[signature(arrays)].join(out))
 
     return call
 

@@ -14,6 +14,7 @@ from optax_momentum._programs.program import trace
 QUICK = {"xla_backend_optimization_level": 0}
 if jax.__version_info__ < (0, 11):
     QUICK["xla_cpu_use_fusion_emitters"] = False
+FOR_A_TILE = QUICK | {"xla_disable_hlo_passes": ",".join(rewrites.HARMFUL_PASSES)}
 
 
 def normal(*shapes):
@@ -47,7 +48,7 @@ def check(function, *args, cells=0, products=None, gone=(), tolerance=1e-4):
         function, ours = jax.vmap(function, axes), jax.vmap(ours, axes)
         args = (np.stack([args[0] * (1 + cell) for cell in range(cells)]), *args[1:])
     ours = functools.partial(rewrites.for_a_tile, ours)
-    got = jax.jit(ours, compiler_options=QUICK | rewrites.TILE_OPTIONS)(*args)
+    got = jax.jit(ours, compiler_options=FOR_A_TILE)(*args)
     expected = jax.jit(function, compiler_options=QUICK)(*args)
     for x, y in zip(jax.tree.leaves(got), jax.tree.leaves(expected), strict=True):
         assert (x.shape, x.dtype) == (y.shape, y.dtype)

@@ -18,12 +18,10 @@ from optax_momentum._programs.work import count_work
 # Bytes for each operation. XLA may compile a loop of smaller ones as one kernel, if it is let be.
 _MOST_TINY = 256
 
-TILE_OPTIONS = (
-    {"xla_disable_hlo_passes": "cse_barrier_expander,small-while-loop-hoisting"}
-    if jax.__version_info__ < (0, 12)
-    else {}
+HARMFUL_PASSES = (
+    ["cse_barrier_expander", "small-while-loop-hoisting"] if jax.__version_info__ < (0, 12) else []
 )
-"""What `for_a_tile` needs of the compiler. Older versions drop barriers before they fuse loops.
+"""XLA's passes to turn off for `for_a_tile`. Older versions drop barriers before fusing loops.
 
 The second pass must go with the first, since it aborts the process on a barrier in a tiny loop.
 """
