@@ -4,8 +4,9 @@ An identity is plain JSON, so that it can be stored. It has an entry for each va
 each *supply*: the data and origins that some variants share.
 """
 
+import functools
 import inspect
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -27,6 +28,8 @@ def identify(tracer: Tracer, variants: Sequence[Variant], seeds: Sequence[int]) 
     supplies: dict[Any, int] = {}
     described: list[dict[str, Any]] = []
     entries = []
+    # Variants that differ in their optimizer share the trace of their loss.
+    of_part = functools.cache(lambda jaxpr: fingerprint(from_jaxpr(jaxpr), tracer.digests))
     for variant in variants:
         key = (variant.scoring, *map(variant.routine.origins.digest, seeds))
         if key not in supplies:
@@ -34,7 +37,7 @@ def identify(tracer: Tracer, variants: Sequence[Variant], seeds: Sequence[int]) 
             described.append(describe_supply(tracer, variant, seeds))
         traced = list(variant.routine.axes)
         fixed = {name: label(x) for name, x in variant.values.items() if name not in traced}
-        programs = describe_programs(tracer, variant)
+        programs = _describe_programs(tracer, variant, of_part)
         entries.append({"fixed": fixed, "traced": traced, "supply": supplies[key], **programs})
     recipe = tracer.recipe
     makers = {
@@ -55,13 +58,15 @@ def with_marks(identity: Identity, variants: Sequence[Variant]) -> Identity:
     return identity | {"supplies": supplies}
 
 
-def describe_programs(tracer: Tracer, variant: Variant) -> dict[str, Any]:
+def _describe_programs(
+    tracer: Tracer, variant: Variant, of_part: Callable[[Any], str]
+) -> dict[str, Any]:
     """A digest of each program, under the name that a user knows it by."""
     step, digests = variant.step, tracer.digests
     names = {"step": fingerprint(step, digests), "evaluate": fingerprint(variant.score, digests)}
     begin = fingerprint(variant.routine.begin, digests)
     if variant.staged.noisy is not None:  # A descent has named parts.
-        names |= {n: fingerprint(from_jaxpr(step.parts[n]), digests) for n in ("loss", "optimizer")}
+        names |= {n: of_part(step.parts[n]) for n in ("loss", "optimizer")}
         names["optimizer"] = digest([names["optimizer"], begin])
     names["step"] = digest([names["step"], begin, str(variant.noisy)])
     return {"programs": names}

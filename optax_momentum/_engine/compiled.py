@@ -135,9 +135,10 @@ class Compiled:
         args = (*shapes(local, (), devices.rows), *shapes(whole, (), devices.whole))
 
         def start() -> Future[Ready]:
-            tiled, options = function, {}
+            tiled = function
+            options: dict[str, Any] = {}
             if devices.platform == "cpu":
-                options = _CPU_OPTIONS | {"xla_cpu_parallel_codegen_split_count": devices.cores}
+                options |= _CPU_OPTIONS | {"xla_cpu_parallel_codegen_split_count": devices.cores}
                 options |= _SCALAR_OPTIONS if plan.scalars else {}
                 options |= _QUICK_OPTIONS if plan.quick else {}
                 skipped = [] if plan.split else ["cpu-parallel-task-assigner"]

@@ -80,22 +80,17 @@ def fit(
             plan = narrow(plan, share)
         elif plan.threads > 1 and not wanted.threads:
             plan = dataclasses.replace(plan, threads=max(1, int(plan.threads * share)))
-        elif not strict and need <= (
-            free := host_bytes() if devices.platform == "cpu" else room / 0.8
-        ):
-            break
         else:
-            for_scores = scoring > training
+            free = host_bytes() if devices.platform == "cpu" else room / 0.8
+            if need <= free and not strict:
+                break
+            limit = f"memory is {format_bytes(room)}"
             raise MemoryError(
-                (
-                    f"memory is {format_bytes(room)}"
-                    if strict
-                    else f"Only {format_bytes(free)} is free"
-                )
-                + f", but {plan.threads} tile(s) of {plan.tile} need {format_bytes(need)} on each "
+                f"{limit if strict else f'Only {format_bytes(free)} is free'}, but {plan.threads} "
+                f"tile(s) of {plan.tile} need {format_bytes(need)} on each "
                 f"device{', mostly for scoring' * (scoring > tile + training)}. "
                 f"{'Raise memory, or set' if strict else 'Set'} a smaller "
-                f"{'eval_batch_size' if for_scores else 'batch_size'}."
+                f"{'eval_batch_size' if scoring > training else 'batch_size'}."
             )
         compiled = Compiled(steps, plan, devices, submit)
     rounds = max(1, int((room - plan.threads * max(training, scoring)) // (plan.threads * tile)))

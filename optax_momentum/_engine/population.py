@@ -1,16 +1,11 @@
-"""The one loop behind `train`, `sweep` and `tune`.
+"""The one set of runs behind `train`, `sweep` and `tune`.
 
-Runs advance in waves that fit the memory budget. A wave moves in segments of steps, and between
-segments come repacking, scoring and the observer. A clock picks only the length of a segment, which
-changes no result.
+Runs advance in waves that fit the memory budget. Between waves, their states wait on the host.
 """
 
-import collections
 import contextlib
 import dataclasses
-import math
-import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import jax
@@ -20,7 +15,7 @@ from optax_momentum._cells.families import Family
 from optax_momentum._engine import memory
 from optax_momentum._engine.compiled import Compiled
 from optax_momentum._engine.devices import Devices
-from optax_momentum._engine.kernel import CHECK_PERIOD
+from optax_momentum._engine.driver import Driver
 from optax_momentum._engine.plan import Demand, Plan, filled, propose
 from optax_momentum._engine.steps import Steps
 from optax_momentum._engine.table import (
@@ -33,15 +28,13 @@ from optax_momentum._engine.table import (
     Table,
     join,
 )
-from optax_momentum._engine.wave import Segment, Wave
+from optax_momentum._engine.wave import Wave
 from optax_momentum._engine.workers import at_once, uninterrupted, workers
 from optax_momentum._programs.arrays import count_bytes
 from optax_momentum._programs.program import uncollected
 
-_SEGMENT_SECONDS = 0.5  # A compiled call cannot be interrupted, so this bounds the wait for Ctrl-C.
 # Larger waves gain nothing on CPU, unless they spare a pass over a stream or a replay.
 _AMPLE_WAVE_BYTES = 2**28
-_START_BATCHES = 64  # Of a training stream, to score the starting point on.
 
 Keep = Callable[[np.ndarray], np.ndarray]
 """From the finished runs whose states are at hand, to those that are still wanted."""
@@ -60,30 +53,24 @@ class Population:
         points: The most points in a curve.
 
     Attributes:
-        observe: Called between segments, and when runs end.
+        observe: If set, called between segments, and when runs end.
         held: The states on the host, of runs that are paused or kept. Any others start again.
         notes: What users should know of how it ran.
     """
 
     def __init__(
-        self,
-        devices: Devices,
-        plan: Plan,
-        memory: float | None,
-        metric: str | None,
-        points: int,
+        self, devices: Devices, plan: Plan, memory: float | None, metric: str | None, points: int
     ) -> None:
         self.devices, self.table, self.metric = devices, Table(points), metric
-        self.observe: Callable[[], None] = lambda: None
+        self.observe: Callable[[], None] | None = None
         self.cohorts: list[Cohort] = []
         self.held: list[Held] = []
         self.notes: list[str] = []
         self.plans: dict[Family, Plan] = {}
         self._wanted, self._memory, self._stack = plan, memory, contextlib.ExitStack()
         self._compiled: dict[Family, tuple[Compiled, int]] = {}
-        self._wave: Wave | None = None
-        self._flight: collections.deque[Segment] = collections.deque()
-        self._scored: dict[tuple[Family, int], Any] = {}
+        self._driver: Driver | None = None  # Of the wave that is on the devices.
+        self._starts: dict[Family, dict[int, float]] = {}
 
     def __enter__(self) -> "Population":
         self._compile = self._stack.enter_context(workers(self.devices.cores))
@@ -119,13 +106,11 @@ class Population:
             cpu = devices.platform == "cpu"
             steps = Steps(family, bool(self.table.points), cpu, wanted.convolutions or "auto")
             plan = propose(steps, demand, devices, wanted)
-            started.append(
-                (memory.start(steps, plan, wanted, devices, room, self._compile), wanted)
-            )
+            compiled = memory.start(steps, plan, wanted, devices, room, self._compile)
+            started.append((compiled, wanted))
+        strict = self._memory is not None
         for compiled, wanted in started:
-            self._settle(
-                *memory.fit(compiled, wanted, room, self._memory is not None, self._compile)
-            )
+            self._settle(*memory.fit(compiled, wanted, room, strict, self._compile))
 
     def advance(
         self, runs: np.ndarray, keep: Keep, until: Callable[[Course], int] | None = None
@@ -141,47 +126,47 @@ class Population:
         for number, waiting in cohorts.items():
             family, course = cohort = self.cohorts[number]
             target = until(course) if until else course.last
-            if target < course.last:
-                waiting = waiting[
-                    (table.scored[waiting] < target) & (table.step[waiting] <= target)
-                ]
+            if pausing := target < course.last:
+                is_due = (table.scored[waiting] < target) & (table.step[waiting] <= target)
+                waiting = waiting[is_due]
             while waiting.size:
                 try:
-                    wave, taken = self._next_wave(
-                        cohort, waiting, whole=load <= 1 and target < course.last
-                    )
-                    self._train(wave, target)
-                    self._finish(wave, target, keep, pause=load <= 1)
+                    driver = self._next_wave(cohort, waiting, whole=load <= 1 and pausing)
+                    taken = driver.wave.runs
+                    driver.train(target, self.observe)
+                    self._finish(driver, target, keep, pause=load <= 1)
                     waiting = waiting[~np.isin(waiting, taken)]
                 except (jax.errors.JaxRuntimeError, ValueError) as error:
                     self._narrow(family, error)
                     waiting = waiting[table.status[waiting] == PENDING]
                     continue
-                self.observe()
+                if self.observe:
+                    self.observe()
 
     def stop(self, runs: np.ndarray) -> None:
         """Ends the pending ones of `runs` as pruned."""
         with uninterrupted():
             self.table.status[runs := runs[self.table.status[runs] == PENDING]] = PRUNED
             self._release(runs)
-            if self._wave:
-                self._wave.drop(runs)
+            if self._driver:
+                self._driver.wave.drop(runs)
 
     def snapshot(self) -> list[Held]:
         """Every state that there is, once the steps in flight are done."""
+        if not (driver := self._driver):
+            return list(self.held)
         try:
-            self._land(0)
-            return self.held + (self._wave.hold(self._wave.runs) if self._wave else [])
+            driver.land()
+            return self.held + driver.wave.hold(driver.wave.runs)
         except jax.errors.JaxRuntimeError:  # The wave is lost, so its runs start again.
-            self._wave = None
+            self._driver = None
             return self.held
 
     def _settle(self, compiled: Compiled, room: int) -> None:
         room = min(room, self._wanted.wave or room)
         self._compiled[compiled.family] = compiled, room
-        self.plans[compiled.family] = dataclasses.replace(
-            compiled.plan, wave=min(compiled.plan.wave, room)
-        )
+        wave = min(compiled.plan.wave, room)
+        self.plans[compiled.family] = dataclasses.replace(compiled.plan, wave=wave)
 
     def _narrow(self, family: Family, error: Exception) -> None:
         """Halves the tile, if that could mend `error`."""
@@ -193,186 +178,51 @@ class Population:
             or compiled.width == self.devices.count
         ):
             raise error
-        self._wave = None
-        self._flight.clear()
+        self._driver = None
         plan = dataclasses.replace(memory.narrow(compiled.plan, 0.5), threads=1)
         compiled = Compiled(compiled.steps, plan, self.devices, self._compile)
         self._settle(compiled, compiled.width)
         self.notes.append(f"The device ran out of memory, so tiles were narrowed to {plan.tile}.")
 
-    def _next_wave(
-        self, cohort: Cohort, waiting: np.ndarray, whole: bool
-    ) -> tuple[Wave, np.ndarray]:
+    def _next_wave(self, cohort: Cohort, waiting: np.ndarray, whole: bool) -> Driver:
         """The wave that is paused on the devices, or else one of held runs, or of fresh ones."""
-        if self._wave and np.array_equal(np.sort(self._wave.runs), np.sort(waiting)):
-            return self._wave, waiting
+        if self._driver and np.array_equal(np.sort(self._driver.wave.runs), np.sort(waiting)):
+            return self._driver
         with uninterrupted():
-            self.held, self._wave = self.snapshot(), None
-        table, (compiled, size) = self.table, self._compiled[cohort.family]
-        if cohort.family.first.scoring.streamed or cohort.family.first.scoring.batches.streamed:
+            self.held, self._driver = self.snapshot(), None
+        table, (family, course) = self.table, cohort
+        (compiled, size), scoring = self._compiled[family], family.first.scoring
+        if scoring.streamed or scoring.batches.streamed:
             waiting = waiting[table.seed[waiting] == table.seed[waiting[0]]]
         elif not (whole or self.devices.chunked or self._wanted.wave):
             width = compiled.width * compiled.plan.threads
-            size = min(
-                size, width * max(4, _AMPLE_WAVE_BYTES // (width * count_bytes(compiled.steps.row)))
-            )
+            rounds = _AMPLE_WAVE_BYTES // (width * count_bytes(compiled.steps.row))
+            size = min(size, width * max(4, rounds))
         if (threads := compiled.plan.threads) not in self._pools:
             self._pools[threads] = self._stack.enter_context(workers(threads))
-        wave = Wave(compiled, cohort.course, table, self._pools[threads])
-        parts = [
-            held.take(mask) for held in self.held if (mask := np.isin(held.runs, waiting)).any()
-        ]
-        if parts:
+        wave = Wave(compiled, course, table, self._pools[threads])
+        if parts := [h.take(mask) for h in self.held if (mask := np.isin(h.runs, waiting)).any()]:
             held = join([part for part in parts if part.step == parts[0].step])
-            held = held.take(
-                np.flatnonzero(np.isin(held.runs, waiting[np.isin(waiting, held.runs)][:size]))
-            )
-            wave.load(held)
+            first = waiting[np.isin(waiting, held.runs)][:size]
+            wave.load(held.take(np.isin(held.runs, first)))
         else:
             wave.begin(waiting[:size])
         with uninterrupted():
-            self._release(wave.runs)
-            self._wave, table.step[wave.runs] = wave, wave.step
-        if wave.step == cohort.course.first:
-            self._score_start(wave)
-        return wave, wave.runs
+            self._release(runs := wave.runs)
+            table.step[runs] = wave.step
+            self._driver = Driver(wave, table, self._room, lambda parts: self.held.extend(parts))
+        if wave.step == course.first:
+            self._driver.score_start(self.metric, self._starts.setdefault(family, {}))
+        return self._driver
 
     def _release(self, runs: np.ndarray) -> None:
-        parts = ((held, np.isin(held.runs, runs)) for held in self.held)
-        self.held = [
-            held.take(~gone) if gone.any() else held for held, gone in parts if not gone.all()
-        ]
+        parts = ((held, ~np.isin(held.runs, runs)) for held in self.held)
+        self.held = [held if left.all() else held.take(left) for held, left in parts if left.any()]
 
-    def _train(self, wave: Wave, target: int) -> None:
-        course, devices, chunk = wave.course, self.devices, wave.compiled.plan.chunk
-        batches, period = wave.compiled.family.first.scoring.batches, chunk or CHECK_PERIOD
-        stops = [*course.points[course.scored].tolist(), course.last]
-        blocks, ahead, block_end, pace = {}, None, wave.step, math.inf
-        readers: dict[int, Any] = {}
-
-        def read() -> dict[int, Any]:
-            seeds = wave.seeds
-            readers.update(
-                {
-                    s: batches.reader(s, block_end, course.last, chunk)
-                    for s in seeds
-                    if s not in readers
-                }
-            )
-            return {seed: readers[seed](target - block_end) for seed in seeds}
-
-        while wave and wave.step < target:
-            if (stop := stops[np.searchsorted(stops, wave.step)]) == wave.step:
-                self._land(0)
-                runs, scores = self._score(wave, wave.runs)
-                for name, values in scores.items():
-                    self.table.curve(f"eval_{name}")[runs, np.searchsorted(course.points, stop)] = (
-                        values
-                    )
-                stop = stops[np.searchsorted(stops, wave.step, "right")]
-            if (loose := wave.loose()).size:
-                self._land(0)
-                with uninterrupted():
-                    wave.repack(loose)
-            if not wave:
-                break
-            if wave.step == block_end:
-                blocks, ahead = ahead or read(), None
-                block_start, block_end = block_end, block_end + next(iter(blocks.values())).steps
-            wave.feed({seed: block.rows for seed, block in blocks.items()}, block_start)
-            length = max(1, chunk, int(_SEGMENT_SECONDS / pace))
-            if chunk or wave.can_shrink or wave.step - course.first < period:
-                # At most the steps so far, so that a run that diverges costs double its life.
-                length = min(length, max(period, wave.step - course.first))
-            end = wave.step + devices.agree(length)
-            end = end // period * period if end // period * period > wave.step else end
-            began, start = time.perf_counter(), wave.step
-            with uninterrupted():
-                self._flight.append(wave.advance(min(end, stop, block_end, target), target))
-            if wave.step == block_end < target:  # The next block is read while the devices work.
-                ahead = read()
-            self._land(devices.chunked)
-            pace = (time.perf_counter() - began) / (wave.step - start)
-            if wave.step < target:
-                self.observe()
-        self._land(0)
-
-    def _land(self, in_flight: int) -> None:
-        """Waits until only so many segments are in flight, and writes down what they did."""
-        table, wave = self.table, self._wave
-        while wave is not None and len(self._flight) > in_flight:
-            tiles = wave.read(segment := self._flight[0])
-            with uninterrupted():
-                gone = [np.zeros(0, int)]
-                for runs, rows, reports in tiles:
-                    for passed, report in zip(segment.passed, reports, strict=True):
-                        for name, curve in (
-                            report.curves.items() if passed.stop > passed.start else ()
-                        ):
-                            table.curves[name][runs, passed] = curve[
-                                rows, : passed.stop - passed.start
-                            ]
-                    ended, table.step[runs] = reports[-1].ended[rows], segment.stop
-                    if (dead := ended > 0).any():
-                        table.end(runs[dead], ended[dead], wave.course.points)
-                        gone.append(runs[dead])
-                    table.spent += int((table.step[runs] - segment.start).sum(dtype=np.int64))
-                self._flight.popleft()
-                if len(gone) > 1:
-                    self._drop_diverged(wave, np.concatenate(gone))
-
-    def _drop_diverged(self, wave: Wave, runs: np.ndarray) -> None:
-        if len(self.table) == 1:  # Whoever trains one run wants to see where it went.
-            self.held += wave.hold(runs)
-        wave.drop(runs)
-
-    def _score(
-        self, wave: Wave, among: np.ndarray, steps: int | None = None
-    ) -> tuple[np.ndarray, Any]:
-        if not wave:
-            return among, {}
-        scoring, seed = wave.compiled.family.first.scoring, int(self.table.seed[among[0]])
-        batches: Iterator[Any] = scoring.read(seed, steps or wave.course.last)
-        # What the devices have room for stays on them from one score to the next.
-        if scoring.lasting_bytes(seed) <= self._room / 8:
-            batches = map(self.devices.share_once, batches)
-        return wave.score(batches, among)
-
-    def _score_start(self, wave: Wave) -> None:
-        """Cells of one seed start alike, so one is scored unless the score reads an axis."""
-        table, runs, family = self.table, wave.runs, wave.compiled.family
-        first = family.first
-        state = family.begin().program.spread(False, True, True, False)
-        own = family.score(first.scoring.first).program.spread(
-            False, True, True, state, False, False
-        )
-        alike = wave.course.first == 0 and not own.get(self.metric, False)
-        among = runs
-        if alike:
-            firsts = wave.first_runs()
-            among = np.array(
-                [run for s, run in firsts.items() if (family, s) not in self._scored], int
-            )
-        if among.size:
-            scored, scores = self._score(wave, among, min(wave.course.last, _START_BATCHES))
-            table.start[scored] = scores.get(self.metric, np.nan)
-            seed = int(table.seed[among[0]])
-            if not np.isfinite(list(scores.values())).any() and (
-                flaws := first.scoring.flaws(seed)
-            ):
-                raise ValueError(
-                    f"No score can be computed, since {flaws[0]}. Remove or fill in such values, "
-                    "or mask them in the loss."
-                )
-        if alike:
-            self._scored |= {(family, int(table.seed[run])): table.start[run] for run in among}
-            starts = np.array([self._scored[family, seed] for seed in wave.seeds])
-            table.start[runs] = starts[np.searchsorted(wave.seeds, table.seed[runs])]
-
-    def _finish(self, wave: Wave, target: int, keep: Keep, pause: bool) -> None:
+    def _finish(self, driver: Driver, target: int, keep: Keep, pause: bool) -> None:
         """Scores a wave that has reached its target, and sets aside what is wanted of it."""
-        table = self.table
-        runs, scores = self._score(wave, wave.runs)
+        table, wave = self.table, driver.wave
+        runs, scores = driver.score(wave.runs)
         with uninterrupted():
             for name, values in scores.items():
                 table.score(name)[runs] = values
@@ -385,4 +235,4 @@ class Population:
                 self._release(kept[~np.isin(kept, wanted := keep(kept))])
                 self.held += wave.hold(wanted)
             if target == wave.course.last or not pause:
-                self._wave = None
+                self._driver = None

@@ -60,11 +60,9 @@ class Table:
     def __init__(self, points: int) -> None:
         self.points, self.spent = points, 0
         self.cohort, self.member, self.step, self.scored = np.zeros((4, 0), np.int32)
-        self.seed, self.status, self.start = (
-            np.zeros(0, np.uint32),
-            np.zeros(0, np.int8),
-            np.zeros(0),
-        )
+        self.seed = np.zeros(0, np.uint32)
+        self.status = np.zeros(0, np.int8)
+        self.start = np.zeros(0)
         self.scores: dict[str, np.ndarray] = {}
         self.curves: dict[str, np.ndarray] = {}
 

@@ -76,7 +76,8 @@ class Wave:
     @property
     def can_shrink(self) -> bool:
         """Whether dropping runs between segments could save steps that the kernel would take."""
-        return len(self._tiles) > 1 or self.compiled.plan.loop == "host"
+        plan = self.compiled.plan
+        return len(self._tiles) > 1 or plan.chunk > 0 or plan.loop == "host"
 
     def first_runs(self) -> dict[int, int]:
         """A run on each seed, in a wave from which none has been dropped."""
@@ -88,10 +89,8 @@ class Wave:
 
     def begin(self, runs: np.ndarray) -> None:
         call, devices = self.compiled.begin(), self._devices
-        origins, shared = (
-            self.compiled.family.first.routine.origins,
-            devices.share_once(call.merged.shared),
-        )
+        origins = self.compiled.family.first.routine.origins
+        shared = devices.share_once(call.merged.shared)
         lanes, origin = b"", None
         for index, live in self._cut(runs):
             tile = _Tile(None, runs[index], live)  # type: ignore[arg-type]

@@ -14,7 +14,7 @@ from optax_momentum._cells.variants import Tracer
 from optax_momentum._engine.plan import Plan
 from optax_momentum._engine.table import COMPLETE, DIVERGED, PENDING, STATUSES, Held
 from optax_momentum._entry.keeping import to_rows
-from optax_momentum._results.dataset import Trials
+from optax_momentum._results.trials import Trials
 from optax_momentum._search.halving import Rungs
 from optax_momentum._search.sheet import Sheet
 from optax_momentum._store.record import Record
@@ -92,10 +92,8 @@ class Earlier:
             values |= {n: x for n, x in entry["fixed"].items() if type(x) is int and n in values}
             variants.append(tracer.variant(values, [n for n in values if n in entry["traced"]]))
         common = [seed for seed in seeds if seed in self.trials.seeds]
-        now, changed = (
-            identity.with_marks(identity.identify(tracer, variants, common), variants),
-            [],
-        )
+        now = identity.with_marks(identity.identify(tracer, variants, common), variants)
+        changed = []
         for old, new in zip(entries, now["variants"], strict=True):
             supplies = stored["supplies"][old["supply"]], now["supplies"][new["supply"]]
             changed += identity.supply_differences(*supplies) or identity.program_differences(
@@ -173,10 +171,8 @@ class Earlier:
         for stack in self.record.stacks:
             cells, seeds = self.cells[stack.cells], self.seeds[stack.seeds]
             if (rows := (cells >= 0) & (seeds >= 0)).any():
-                runs, variant = (
-                    sheet.runs[cells, seeds],
-                    sheet.variants[sheet.variant[cells[rows][0]]],
-                )
+                runs = sheet.runs[cells, seeds]
+                variant = sheet.variants[sheet.variant[cells[rows][0]]]
                 held = Held(runs, stack.step, to_rows(variant, stack.leaves, bool(table.points)))
                 points = sheet.courses[sheet.variant[cells[rows][0]]].points
                 slot = np.searchsorted(points, stack.step)

@@ -82,10 +82,8 @@ class Logbook:
             self._restored_steps[stage] = int(sheet.table.step[sheet.runs].sum())
 
     def _earlier(self, part: Record, folder: Any) -> tuple[Earlier, Cells, list[int]]:
-        cells, seeds = (
-            self._ledger.read(part.arrays["points"]),
-            part.dataset["seed"].values.tolist(),
-        )
+        cells = self._ledger.read(part.arrays["points"])
+        seeds = part.dataset["seed"].values.tolist()
         # A stage of short runs has its own length, and is not to be carried on to the full one.
         facts = Facts.from_attrs(part.dataset.attrs)
         options = self._options | {"steps": facts.steps}

@@ -207,11 +207,9 @@ def _resumed_plans(
     earlier: Earlier, sheet: Sheet, wanted: Plan
 ) -> tuple[dict[Family, Plan], list[str]]:
     """The stored plans, unless the user or the hardware calls for others, and notes if so."""
-    plans, here, there = (
-        earlier.plans(sheet),
-        str(sheet.population.devices),
-        earlier.trials.facts.device,
-    )
+    plans = earlier.plans(sheet)
+    here = str(sheet.population.devices)
+    there = earlier.trials.facts.device
     notes = [f"on {here} from a sweep made on {there}"] * (here != there)
     if any(filled(wanted, plan) != filled(plan, wanted) for plan in plans.values()):
         plans, notes = {}, [*notes, "with another plan than before"]

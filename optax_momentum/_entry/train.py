@@ -81,11 +81,9 @@ def train(
     """
     _check(problem, tx, start, zigzag)
     seed = (start.seed if start else 0) if seed is None else check_seed("seed", seed)
-    plan, watch, eval_history = (
-        check_plan(plan),
-        Watch(callback, progress),
-        check_eval_history(eval_history),
-    )
+    plan = check_plan(plan)
+    watch = Watch(callback, progress)
+    eval_history = check_eval_history(eval_history)
     device = device or jax.default_device.value
     if device is None or isinstance(device, str):
         device = jax.local_devices(backend=device)[0]
@@ -200,10 +198,8 @@ def _carried(model: Model, variant: Variant) -> dict[Any, np.ndarray]:
 
 def _as_run(sheet: Sheet, states: list[Held], tx: Any) -> Run:
     table, stacks = sheet.table, to_stacks(sheet, states)
-    curves, complete = (
-        {n: x[0].copy() for n, x in table.curves.items()},
-        table.status[0] == COMPLETE,
-    )
+    curves = {n: x[0].copy() for n, x in table.curves.items()}
+    complete = table.status[0] == COMPLETE
     names = sorted(table.scores, key=lambda name: name != "loss")
     return Run(
         status=STATUSES[table.status[0]],

@@ -95,10 +95,8 @@ def tune(
         check_amount("memory", memory, "bytes, such as 2e9")
     check_amount("checkpoint_every", checkpoint_every, "seconds")
     budget, seed = whole_number("budget", budget, _LEAST_BUDGET), check_seed("seed", seed)
-    goal, ranges = (
-        Goal(metric, check_mode(metric, mode)),
-        {} if space is None else read_space(space),
-    )
+    goal = Goal(metric, check_mode(metric, mode))
+    ranges = {} if space is None else read_space(space)
     watch, where = Watch(callback, progress, checkpoint_every), Devices(devices)
 
     # Runs begin with the last seed, and the fresh ones decide which cells can share a program.

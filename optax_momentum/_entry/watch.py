@@ -88,7 +88,6 @@ class Watch:
         self._population, self._so_far, self._save, self._total = population, so_far, save, total
         self._called_at, self._saved_at, self._saved = 0.0, time.monotonic(), self._mark()
         self._writing: Future[None] | None = None
-        population.observe = self._observe
         try:
             with (
                 self._writer() as self._in_background,
@@ -96,6 +95,8 @@ class Watch:
                 _terminating(bool(save)),
                 contextlib.suppress(_EndedEarly),
             ):
+                if self._callback or save or not self._shown.disable:
+                    population.observe = self._observe
                 work()
         except BaseException as error:
             self._rescue(error)

@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from optax_momentum._results.dataset import Trials
 from optax_momentum._results.findings import partial
+from optax_momentum._results.trials import Trials
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

@@ -6,9 +6,10 @@ import numpy as np
 
 from optax_momentum._cells.grid import is_numeric
 from optax_momentum._results import edges
-from optax_momentum._results.dataset import Trials, curve_title, digits, show
 from optax_momentum._results.failures import unbounded
 from optax_momentum._results.findings import Finding
+from optax_momentum._results.trials import Trials
+from optax_momentum._results.words import curve_title, digits, show
 
 
 def cautions(trials: Trials, best: int) -> Iterator[Finding]:
@@ -130,10 +131,8 @@ def _steadier(trials: Trials, best: int, swing: int) -> tuple[str, dict[str, flo
     While heavy ball swings, its loss shrinks by a factor of γ a step whatever η is. So it is γ
     that must fall, until a swing of that length gives back almost nothing.
     """
-    momentum, rate = (
-        float(trials.cells.momenta(best)),
-        trials.hyperparams(best).get("learning_rate"),
-    )
+    momentum = float(trials.cells.momenta(best))
+    rate = trials.hyperparams(best).get("learning_rate")
     swept = "momentum" in trials.cells.axes and "momentum" not in trials.ignored(best)
     if swept and momentum <= 0:
         return (

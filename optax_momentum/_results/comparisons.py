@@ -6,10 +6,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from optax_momentum._results.dataset import Trials, digits
 from optax_momentum._results.edges import End, advice, open_ends
 from optax_momentum._results.findings import Finding, alike
 from optax_momentum._results.profiles import is_sampled
+from optax_momentum._results.trials import Trials
+from optax_momentum._results.words import digits
 
 Ends = Callable[[int, np.ndarray], list[End]]  # From a side's best cell and the side's mask.
 

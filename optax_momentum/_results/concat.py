@@ -11,8 +11,9 @@ import numpy as np
 
 from optax_momentum._cells.grid import Cells, default_of
 from optax_momentum._cells.identity import Identity, conflicts
-from optax_momentum._results.dataset import Trials, build_dataset
+from optax_momentum._results.dataset import build_dataset
 from optax_momentum._results.result import Result
+from optax_momentum._results.trials import Trials
 from optax_momentum._store.record import Record
 
 

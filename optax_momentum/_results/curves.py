@@ -7,7 +7,8 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from optax_momentum._results.canvas import canvas, heading
-from optax_momentum._results.dataset import Trials, curve_title
+from optax_momentum._results.trials import Trials
+from optax_momentum._results.words import curve_title
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from optax_momentum._cells.grid import EFFECTIVE, is_numeric
-from optax_momentum._results.dataset import Trials
+from optax_momentum._results.trials import Trials
 
 _LIMITS = {"momentum": (-1, 1), "dampening": (0, 1)}
 _CONTINUOUS = ("learning_rate", EFFECTIVE, *_LIMITS)  # Even if written as whole numbers.

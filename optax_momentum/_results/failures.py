@@ -4,8 +4,9 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from optax_momentum._results.dataset import ROUNDING, Trials, digits
 from optax_momentum._results.findings import Finding
+from optax_momentum._results.trials import ROUNDING, Trials
+from optax_momentum._results.words import digits
 
 LOWER_RATES = "Try a learning_rate 10 to 100 times lower, or let om.tune find the range."
 _MEND_DATA = "Remove or fill in such values, or mask them in the loss."

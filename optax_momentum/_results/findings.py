@@ -7,7 +7,8 @@ from typing import Any
 import numpy as np
 
 from optax_momentum._engine.table import STATUSES
-from optax_momentum._results.dataset import Trials, count, show
+from optax_momentum._results.trials import Trials
+from optax_momentum._results.words import count, show
 
 
 @dataclasses.dataclass(frozen=True)

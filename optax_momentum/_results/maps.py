@@ -7,9 +7,10 @@ import numpy as np
 from optax_momentum import theory
 from optax_momentum._cells.grid import EFFECTIVE
 from optax_momentum._results.canvas import canvas, heading
-from optax_momentum._results.dataset import Trials, show
 from optax_momentum._results.profiles import best_of_each
 from optax_momentum._results.scales import UNSCORED, Scale, colour_scale
+from optax_momentum._results.trials import Trials
+from optax_momentum._results.words import show
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

@@ -7,10 +7,10 @@ import numpy as np
 
 from optax_momentum._cells.grid import is_numeric, labels
 from optax_momentum._results.canvas import canvases, heading
-from optax_momentum._results.dataset import Trials
 from optax_momentum._results.maps import WINNER, best_label
 from optax_momentum._results.profiles import Ranges, is_sampled, profile
 from optax_momentum._results.scales import UNSCORED, Scale
+from optax_momentum._results.trials import Trials
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

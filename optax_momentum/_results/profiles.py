@@ -7,8 +7,9 @@ import numpy as np
 
 from optax_momentum._cells.grid import is_numeric, labels, plain
 from optax_momentum._cells.recipe import OPTIMIZER
-from optax_momentum._results.dataset import Trials, digits, show
 from optax_momentum._results.findings import Finding
+from optax_momentum._results.trials import Trials
+from optax_momentum._results.words import digits, show
 from optax_momentum._search.ranking import value_ranks
 
 _MOST_LINES = 8

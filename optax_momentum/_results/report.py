@@ -4,8 +4,8 @@ import textwrap
 from collections.abc import Iterable, Iterator, Mapping
 
 from optax_momentum._results import cautions, comparisons, failures, findings, profiles, rivals
-from optax_momentum._results.dataset import Trials
 from optax_momentum._results.findings import Finding
+from optax_momentum._results.trials import Trials
 
 WIDTH, HEIGHT = 88, 24
 # What a report that is too long for a screen names and does not print, from the first to go.

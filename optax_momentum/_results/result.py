@@ -14,12 +14,12 @@ from optax_momentum._engine.plan import Plan
 from optax_momentum._programs.arrays import PyTree
 from optax_momentum._results import report
 from optax_momentum._results.curves import draw_history
-from optax_momentum._results.dataset import Trials
 from optax_momentum._results.findings import Finding
 from optax_momentum._results.maps import draw_map
 from optax_momentum._results.model import Model, fits, read_like
 from optax_momentum._results.panels import draw_axes
 from optax_momentum._results.run import Run, Unsaved, by_kind
+from optax_momentum._results.trials import Trials
 from optax_momentum._search.sheet import as_steps
 from optax_momentum._store import files
 from optax_momentum._store.format1.snapshots import with_params

@@ -7,8 +7,9 @@ import numpy as np
 
 from optax_momentum._cells.recipe import OPTIMIZER
 from optax_momentum._results.comparisons import Doubt, Side, find_doubt, for_absent, is_level
-from optax_momentum._results.dataset import Trials, digits
 from optax_momentum._results.findings import Finding, paired_gaps
+from optax_momentum._results.trials import Trials
+from optax_momentum._results.words import digits
 
 
 def optimizers(trials: Trials, best: int) -> Iterator[Finding]:

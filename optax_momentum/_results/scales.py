@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from optax_momentum._cells.grid import EFFECTIVE, is_numeric
-from optax_momentum._results.dataset import show
+from optax_momentum._results.words import show
 
 UNSCORED = {"diverged": "#d98c8c", "pruned": "#d9d9d9", "pending": "#b5cde6", "no score": "#8c8c8c"}
 _SYMBOLS = {

@@ -10,9 +10,10 @@ import numpy as np
 
 from optax_momentum._cells.grid import identity
 from optax_momentum._results import cautions, comparisons, edges, report
-from optax_momentum._results.dataset import Trials, count, digits
 from optax_momentum._results.failures import LOWER_RATES
 from optax_momentum._results.findings import Finding, statuses
+from optax_momentum._results.trials import Trials
+from optax_momentum._results.words import count, digits
 
 _FEW_TRIALS = 4  # For each axis that varies.
 _LISTED = 8

@@ -46,11 +46,9 @@ class Ledger:
     ) -> None:
         self.population, self.catalogue, self.terrain = population, catalogue, terrain
         self.timelines, self.goal = timelines, goal
-        self.steps, self.budget, self.batch = (
-            steps,
-            budget,
-            max(_LEAST_BATCH, budget // steps // 20 * 2),
-        )
+        self.steps = steps
+        self.budget = budget
+        self.batch = max(_LEAST_BATCH, budget // steps // 20 * 2)
         self.sheets: dict[str, Sheet] = {}
         self.points = {stage: np.zeros((0, len(terrain.names))) for stage in STAGES}
         self.rungs: Rungs = {}

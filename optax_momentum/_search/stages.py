@@ -50,12 +50,10 @@ def search(
         pausable: Whether runs can be scored on the way.
         guess: A costly way to the power of ten of a good rate.
     """
-    terrain, sheets, fresh, lucky = (
-        ledger.terrain,
-        ledger.sheets,
-        final.fresh_seeds(seed),
-        final.seeds > 1,
-    )
+    terrain = ledger.terrain
+    sheets = ledger.sheets
+    fresh = final.fresh_seeds(seed)
+    lucky = final.seeds > 1
     checked, rate, seeds = fresh[:_CHECKED_SEEDS], 0.0, [seed]
     if terrain.rate is not None:
         rate = probes.probe(ledger, seed, guess)

@@ -51,11 +51,9 @@ class Surrogate:
         fit = -(whitened**2).sum(axis=1) / 2 - np.log(factors.diagonal(0, 1, 2)).sum(axis=1)
         kept = np.argsort(-fit)[:_KEPT]
         weights = np.exp(fit[kept] - fit.max())
-        self._weights, self._maps, self._noise = (
-            weights / weights.sum(),
-            self._maps[kept],
-            self._noise[kept],
-        )
+        self._weights = weights / weights.sum()
+        self._maps = self._maps[kept]
+        self._noise = self._noise[kept]
         self._whiten, self._whitened = np.linalg.inv(factors[kept]), whitened[kept]
 
     def expected(self, features: np.ndarray) -> np.ndarray:

@@ -125,7 +125,7 @@ class _Scope:
         if equation.bodies:
             return self._control(equation, operands)
         if draws.suits(equation):
-            return [_plain(draws.draw(equation, self.fetch(*operands)), *equation.outvars)]
+            return [_plain(draws.draw(equation, self.fetch(operands[0])), equation.outvars[0])]
         if (names := name_axes(equation, self.choices.known)) is None:
             results = bind(equation, list(map(self.fetch, operands)))
             if name == "gather":  # Fused with a transposition, it would read across the rows.

@@ -72,10 +72,8 @@ def _route(slides: list[Slide], keeps: Any, gradient: Array, operand: Array) -> 
     winner = jnp.zeros(best.shape, np.int32)
     for index, tap in enumerate(others, 1):
         kept = keeps.bind(best, tap)
-        best, winner = (
-            lax.select(kept, best, tap),
-            lax.select(kept, winner, lax.full_like(winner, index)),
-        )
+        best = lax.select(kept, best, tap)
+        winner = lax.select(kept, winner, lax.full_like(winner, index))
 
     def share(tap: Table, *window: Table) -> Array:
         mine = jnp.broadcast_to(len(others) - tap.astype(np.int32), operand.shape)

@@ -1,0 +1,165 @@
+"""Takes one wave through its steps, and writes what its runs do into the table.
+
+A wave moves in segments, and between those come scoring, repacking and the observer. A clock picks
+only the length of a segment, which changes no result.
+"""
+
+import collections
+import math
+import time
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+
+from optax_momentum._engine.kernel import CHECK_PERIOD, Report
+from optax_momentum._engine.table import Held, Table
+from optax_momentum._engine.wave import Segment, Wave
+from optax_momentum._engine.workers import uninterrupted
+from optax_momentum._training.batches import Block
+
+_SEGMENT_SECONDS = 0.5  # A compiled call cannot be interrupted, so this bounds the wait for Ctrl-C.
+_START_BATCHES = 64  # Of a training stream, to score the starting point on.
+
+Scores = dict[str, np.ndarray]
+
+
+class Driver:
+    """Owns the segments of `wave` that are in flight.
+
+    Args:
+        room: The bytes that each device may use.
+        rescue: Is given the state of a run that diverges, if it is the only run there is.
+    """
+
+    def __init__(
+        self, wave: Wave, table: Table, room: float, rescue: Callable[[list[Held]], None]
+    ) -> None:
+        self.wave, self._table, self._room, self._rescue = wave, table, room, rescue
+        self._devices, self._scoring = wave.compiled.devices, wave.compiled.family.first.scoring
+        self._flight: collections.deque[Segment] = collections.deque()
+
+    def train(self, target: int, observe: Callable[[], None] | None) -> None:
+        wave, course = self.wave, self.wave.course
+        stops = np.append(course.points[course.scored], course.last)
+        source, ahead = self._blocks(target), None
+        block_start = block_end = wave.step
+        pace = math.inf
+        while wave and wave.step < target:
+            if wave.step in stops:
+                self._record_scores()
+            if (loose := wave.loose()).size:
+                self.land()
+                with uninterrupted():
+                    wave.repack(loose)
+            if not wave:
+                break
+            if wave.step == block_end:
+                blocks, ahead = ahead or next(source), None
+                block_start, block_end = block_end, block_end + next(iter(blocks.values())).steps
+            wave.feed({seed: block.rows for seed, block in blocks.items()}, block_start)
+            stop = min(int(stops[np.searchsorted(stops, wave.step, "right")]), block_end, target)
+            end = min(self._segment_end(pace, observed=bool(observe)), stop)
+            began, start = time.perf_counter(), wave.step
+            with uninterrupted():
+                self._flight.append(wave.advance(end, target))
+            if wave.step == block_end < target:  # The next block is read while the devices work.
+                ahead = next(source)
+            self.land(self._devices.chunked)
+            pace = (time.perf_counter() - began) / (wave.step - start)
+            if observe and wave.step < target:
+                observe()
+        self.land()
+
+    def land(self, in_flight: int = 0) -> None:
+        """Waits until only so many segments are in flight, and writes down what they did."""
+        while len(self._flight) > in_flight:
+            tiles = self.wave.read(segment := self._flight[0])
+            with uninterrupted():
+                diverged = [self._write(segment, *tile) for tile in tiles]
+                self._flight.popleft()
+                if sum(map(len, diverged)):
+                    if len(self._table) == 1:  # Whoever trains one run wants to see where it went.
+                        self._rescue(self.wave.hold(diverged[0]))
+                    self.wave.drop(np.concatenate(diverged))
+
+    def score(self, among: np.ndarray, steps: int | None = None) -> tuple[np.ndarray, Scores]:
+        """The runs of the tiles that hold any of `among`, and their scores."""
+        if not self.wave:
+            return among, {}
+        seed = int(self._table.seed[among[0]])
+        batches: Iterator[Any] = self._scoring.read(seed, steps or self.wave.course.last)
+        # What the devices have room for stays on them from one score to the next.
+        if self._scoring.lasting_bytes(seed) <= self._room / 8:
+            batches = map(self._devices.share_once, batches)
+        return self.wave.score(batches, among)
+
+    def score_start(self, metric: str | None, known: dict[int, float]) -> None:
+        """Cells of one seed start alike, so one is scored unless the score reads an axis.
+
+        Args:
+            known: By seed, what this family's earlier waves have found. It is added to.
+        """
+        wave, table, runs = self.wave, self._table, self.wave.runs
+        family = wave.compiled.family
+        state = family.begin().program.spread(False, True, True, False)
+        score = family.score(self._scoring.first).program
+        differs = score.spread(False, True, True, state, False, False).get(metric, False)
+        among = runs
+        if alike := wave.course.first == 0 and not differs:
+            among = np.array([run for s, run in wave.first_runs().items() if s not in known], int)
+        if among.size:
+            scored, scores = self.score(among, min(wave.course.last, _START_BATCHES))
+            table.start[scored] = scores.get(metric or "", np.nan)
+            hopeless = not np.isfinite(list(scores.values())).any()
+            if hopeless and (flaws := self._scoring.flaws(int(table.seed[among[0]]))):
+                raise ValueError(
+                    f"No score can be computed, since {flaws[0]}. Remove or fill in such values, "
+                    "or mask them in the loss."
+                )
+        if alike:
+            known |= {int(table.seed[run]): float(table.start[run]) for run in among}
+            starts = np.array([known[seed] for seed in wave.seeds])
+            table.start[runs] = starts[np.searchsorted(wave.seeds, table.seed[runs])]
+
+    def _blocks(self, target: int) -> Iterator[dict[int, Block]]:
+        """The next block of each seed that still has runs."""
+        wave, step, batches = self.wave, self.wave.step, self._scoring.batches
+        last, chunk = wave.course.last, wave.compiled.plan.chunk
+        readers = {seed: batches.reader(seed, step, last, chunk) for seed in wave.seeds}
+        while True:
+            yield (blocks := {seed: readers[seed](target - step) for seed in wave.seeds})
+            step += next(iter(blocks.values())).steps
+
+    def _segment_end(self, pace: float, observed: bool) -> int:
+        """`pace` is the seconds that a step took in the segment before."""
+        wave, chunk = self.wave, self.wave.compiled.plan.chunk
+        period, taken = chunk or CHECK_PERIOD, wave.step - wave.course.first
+        length = max(1, chunk, int(_SEGMENT_SECONDS / pace))
+        if observed or wave.can_shrink or taken < period:
+            # At most the steps so far, so that a run that diverges costs double its life.
+            length = min(length, max(period, taken))
+        end = wave.step + self._devices.agree(length)
+        return rounded if (rounded := end // period * period) > wave.step else end
+
+    def _record_scores(self) -> None:
+        self.land()
+        runs, scores = self.score(self.wave.runs)
+        point = np.searchsorted(self.wave.course.points, self.wave.step)
+        for name, values in scores.items():
+            self._table.curve(f"eval_{name}")[runs, point] = values
+
+    def _write(
+        self, segment: Segment, runs: np.ndarray, rows: np.ndarray, reports: list[Report]
+    ) -> np.ndarray:
+        """Writes down one tile's segment, and returns the runs that diverged in it."""
+        table = self._table
+        for passed, report in zip(segment.passed, reports, strict=True):
+            if count := passed.stop - passed.start:
+                for name, curve in report.curves.items():
+                    table.curves[name][runs, passed] = curve[rows, :count]
+        ended, table.step[runs] = reports[-1].ended[rows], segment.stop
+        if (dead := ended > 0).any():
+            table.end(runs[dead], ended[dead], self.wave.course.points)
+        table.spent += int((table.step[runs] - segment.start).sum(dtype=np.int64))
+        return np.asarray(runs[dead])
