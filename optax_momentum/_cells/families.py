@@ -184,6 +184,8 @@ class Catalogue:
             ours = self.optimized and recipe.factory(samples[0]) is sgd_momentum
             if ours and "dampening" not in traced and not recipe.taken(recipe.subject, traced):
                 return variant
+            if variant.ignores_an_axis:  # It may have been passed over for not being a float.
+                return None
             if (known := kind(variant.step, tracer.digests)) not in self._verified:
                 fixed = {name: x for name, x in samples[0].items() if name not in traced}
                 if not all(tracer.agrees(variant, {**values, **fixed}) for values in samples):

@@ -71,6 +71,17 @@ class Variant:
         return self.step.uses(*_RANDOM) and (score.uses(*_RANDOM) or not self.staged.scores_data)
 
     @property
+    def ignores_an_axis(self) -> bool:
+        """Whether a traced axis is read by none of its programs."""
+        unread = set(range(len(self.routine.axes)))
+        for body in (self.step.body, self.routine.begin.body, self.score.body):
+            read = {var for equation in body.equations for var in equation.reads}
+            unread -= {
+                i for i in unread if body.invars[i] in read or body.invars[i] in body.outvars
+            }
+        return bool(unread)
+
+    @property
     def depends_on_seed(self) -> bool:
         return self.staged.computed or self.noisy or self.step.uses(*_RANDOM)
 

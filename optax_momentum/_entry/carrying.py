@@ -22,6 +22,9 @@ from optax_momentum._store.record import Record
 ROUNDING = [name for name in vars(Plan()) if name not in ("threads", "wave")]
 """The fields of a plan that set the bits."""
 
+_SET_ASIDE = "optax_momentum.{}.nc"
+_NOUNS = {"steps": "number of steps", "epochs": "number of epochs", "seeds": "set of seeds"}
+
 
 def to_arrays(sheet: Sheet, rungs: Rungs) -> dict[str, np.ndarray]:
     """What `Earlier` needs that the dataset does not have."""
@@ -65,18 +68,35 @@ class Earlier:
         self.cells = _match(self.trials.cells, cells)
         self.seeds = np.array([seeds.index(s) if s in seeds else -1 for s in self.trials.seeds])
         enough = np.all if folder else np.any
-        changed = ["grid"] * (not enough(self.cells >= 0)) + ["seeds"] * (
-            not enough(self.seeds >= 0)
-        )
         length, now = facts.epochs or facts.steps, options[f"{facts.unit}s"]
-        changed += [f"{facts.unit}s"] * (now is None or now < length)
         self.longer = now is not None and now > length
-        changed += [
-            n for n in options if n not in ("steps", "epochs") and stored.get(n) != options[n]
-        ]
+        changed: dict[str, str] = {}  # Each with what more can be said of it.
+        if not enough(self.cells >= 0):
+            changed["grid"] = self._explain_grid(cells)
+        if not enough(self.seeds >= 0):
+            changed["seeds"] = f"Its seeds are {self.trials.seeds}."
+        if now is None or now < length:
+            changed[f"{facts.unit}s"] = f"It runs for {self.trials.span(length)}."
+            if folder and self.trials.partial:
+                changed[f"{facts.unit}s"] += (
+                    " If it was lengthened, what had finished before is in "
+                    f"{_SET_ASIDE.format('<length>')} there: load that as start."
+                )
+        changed |= {
+            n: "" for n in options if n not in ("steps", "epochs") and stored.get(n) != options[n]
+        }
         if (version := record.notes["identity"]["jax"]) != jax.__version__:
-            changed = [f"JAX version ({version}, not {jax.__version__}), which om.load can read"]
-        refuse(self._folder, changed)
+            changed = {
+                f"JAX version ({version}, not {jax.__version__}), which om.load can read": ""
+            }
+        refuse(self._folder, list(changed), *changed.values())
+
+    def name_if_outgrown(self) -> str | None:
+        """A name to keep it under, if this call is to turn finished runs into pending ones."""
+        facts = self.trials.facts
+        if self.longer and (self.trials["status"] == "complete").any():
+            return _SET_ASIDE.format(f"{facts.epochs or facts.steps}-{facts.unit}s")
+        return None
 
     def check(self, tracer: Tracer, cells: Cells, seeds: Sequence[int]) -> None:
         """Traces its cells as they were traced then, and compares all that they are made of."""
@@ -160,6 +180,15 @@ class Earlier:
         families = [sheet.families[index] for index in sheet.variant[self.cells[firsts]]]
         return {f: Plan(**plan) for f, plan in zip(families, stored, strict=True) if plan}
 
+    def _explain_grid(self, cells: Cells) -> str:
+        if set(axes := self.trials.facts.axes) != set(cells.axes):
+            return f"Its axes are {axes}, not {list(cells.axes)}."
+        lacked = self.trials.cells.values(int(np.argmin(self.cells)))
+        return (
+            f"This call lacks {(self.cells < 0).sum():,} of its {len(self.cells):,} cells, such as "
+            f"{lacked}. Values must be equal to the last digit. om.concat joins separate sweeps."
+        )
+
     def _lengths(self) -> np.ndarray:
         facts = self.trials.facts
         if facts.epochs is None:
@@ -184,13 +213,19 @@ class Earlier:
         return states
 
 
-def refuse(folder: Any, changed: list[str]) -> None:
+def differences(changed: list[str]) -> str:
+    """What follows "with a different"."""
+    return ", ".join(_NOUNS.get(name, name) for name in changed)
+
+
+def refuse(folder: Any, changed: list[str], *details: str) -> None:
     """Raises an error if anything has changed since a checkpoint was written, or else `start`."""
     if changed:
         what = f"The checkpoint in {folder}" if folder else "start"
         fix = "pass another folder" if folder else "leave start out"
         raise ValueError(
-            f"{what} is from a sweep with a different {', '.join(changed)}. It is untouched. "
+            f"{what} is from a sweep with a different {differences(changed)}. "
+            f"{''.join(f'{detail} ' for detail in details if detail)}It is untouched. "
             f"Make the call that wrote it, with any more cells, seeds or steps, or {fix}."
         )
 

@@ -13,26 +13,31 @@ from optax_momentum._store.record import Record
 
 
 class Checkpoint(NamedTuple):
-    """What the folder held, and how to write to it. Both are `None` where there is no folder."""
+    """What the folder held, and how to write to it. All are `None` where there is no folder.
 
-    stored: Record | None
-    save: Callable[[Result | Tuning], None] | None
+    Attributes:
+        set_aside: Writes a record under another name, where no checkpoint will replace it.
+    """
+
+    stored: Record | None = None
+    save: Callable[[Result | Tuning], None] | None = None
+    set_aside: Callable[[Record, str], None] | None = None
 
 
 @contextlib.contextmanager
 def claimed(path: str | os.PathLike[str] | None, devices: Devices) -> Iterator[Checkpoint]:
     if path is None:
-        yield Checkpoint(None, None)
+        yield Checkpoint()
         return
     folder = Folder(path)
 
-    def save(result: Result | Tuning) -> None:
+    def write(record: Record, *name: str) -> None:
         with devices.together():
             if devices.leader:
-                folder.write(result._record)
+                folder.write(record, *name)
 
     with contextlib.ExitStack() as stack:
         with devices.together():
             if devices.leader:
                 stack.enter_context(folder)
-        yield Checkpoint(folder.read(), save)
+        yield Checkpoint(folder.read(), lambda result: write(result._record), write)

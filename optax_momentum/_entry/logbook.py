@@ -7,7 +7,7 @@ import numpy as np
 from optax_momentum._cells import identity
 from optax_momentum._cells.grid import Cells
 from optax_momentum._engine.table import Held
-from optax_momentum._entry.carrying import Earlier, to_arrays
+from optax_momentum._entry.carrying import Earlier, differences, to_arrays
 from optax_momentum._entry.collect import Collector
 from optax_momentum._results.dataset import Facts
 from optax_momentum._results.result import Result
@@ -58,8 +58,8 @@ class Logbook:
             if changed := changed + ["budget"] * (ledger.budget < progress["budget"]):
                 raise ValueError(
                     f"{f'The checkpoint in {folder}' if folder else 'start'} is from a tuning with "
-                    f"a different {', '.join(changed)}. It is untouched. Make the call that wrote "
-                    "it, with the same budget or a larger one."
+                    f"a different {differences(changed)}. It is untouched. Make the call that "
+                    "wrote it, with the same budget or a larger one."
                 )
             earlier, cells, seeds = self._earlier(part, folder)
             earlier.check(ledger.catalogue.tracer, cells, seeds)

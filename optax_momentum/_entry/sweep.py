@@ -126,7 +126,7 @@ def sweep(
         "prune": pruning and [float(x) for x in dataclasses.astuple(pruning)],
     }
     with contextlib.ExitStack() as stack:
-        stored, save = stack.enter_context(claimed(checkpoint, where))
+        stored, save, set_aside = stack.enter_context(claimed(checkpoint, where))
         call = (cells, listed, options)
         earliers = [
             Earlier(upgraded(record, source, recipe, *call, pruning), source, *call)
@@ -156,6 +156,8 @@ def sweep(
             check_agreement(where, digests, variants, [axes, options], stored, checkpoint)
         for one in earliers:
             one.check(catalogue.tracer, cells, listed)
+        if set_aside and stored and (name := earliers[0].name_if_outgrown()):
+            set_aside(earliers[0].record, name)
 
         population = stack.enter_context(
             Population(where, plan, memory, metric, len(timeline.points))

@@ -124,7 +124,7 @@ def tune(
     }
 
     with contextlib.ExitStack() as stack:
-        stored, save = stack.enter_context(claimed(checkpoint, where))
+        stored, save, _ = stack.enter_context(claimed(checkpoint, where))
         if where.distributed:
             check_agreement(
                 where,

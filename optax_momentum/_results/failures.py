@@ -27,6 +27,8 @@ def no_winner(trials: Trials) -> Finding:
             fix = "Check eval_data, the data and the starting parameters for NaN."
     elif _ran_away(trials):
         text, fix = f"{opening}: the loss fell without limit.", _CHECK_SIGN
+    elif (status == "pruned").all():
+        text, fix = f"{opening}: all had been pruned in start.", "Leave start out."
     elif (status == "pruned").all(axis=1).any():
         text = f"{opening}: all that survived pruning diverged later."
         fix = "Prune later or less, with om.Pruning's first and survivors."

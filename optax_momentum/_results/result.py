@@ -171,8 +171,11 @@ class Result:
         if facts.epochs is not None:
             pace = trials["steps_per_epoch"][cell, seed]
             points, steps = as_steps(points, pace), math.ceil(facts.epochs * pace - 1e-6)
-        recipe = self._recipe.value or (Recipe(lambda: None) if facts.default_optimizer else None)
-        values = trials.hyperparams(cell)
+        recipe, values = self._recipe.value, trials.hyperparams(cell)
+        # A file holds only the name of a schedule.
+        named = any(isinstance(values.get(name), str) for name in ("learning_rate", "momentum"))
+        if recipe is None and facts.default_optimizer and not named:
+            recipe = Recipe(lambda: None)
         return Run(
             status=str(trials["status"][cell, seed]),
             step=int(trials["steps_run"][cell, seed]),

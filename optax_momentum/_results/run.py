@@ -110,7 +110,7 @@ class Run:
         if self._optimizer.value is None:
             raise AttributeError(
                 "This run has no optimizer at hand: it is of a Training, or of your own optimizer "
-                "and from a file, which holds no code. Build it from run.hyperparams."
+                "or schedule and from a file, which holds no code. Build it from run.hyperparams."
             )
         return self._optimizer.value()
 

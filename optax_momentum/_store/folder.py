@@ -63,11 +63,11 @@ class Folder:
         """The last record that was written, if there is one."""
         return files.read_folder(self.path)
 
-    def write(self, record: Record) -> None:
-        """Replaces the record, once the new one is whole."""
+    def write(self, record: Record, name: str = files.SNAPSHOT) -> None:
+        """Replaces the record of that name, once the new one is whole."""
         try:
-            delete_drafts(self.path / files.SNAPSHOT)
-            files.write(record, self.path / files.SNAPSHOT)
+            delete_drafts(self.path / name)
+            files.write(record, self.path / name)
         except OSError as error:
             failure = OSError(
                 f"Could not write a checkpoint in {self.path}: {error}. Any earlier one is whole. "

@@ -113,7 +113,11 @@ class Objective:
         scores = {}
         if self.problem.evaluate is not None:
             scores = as_scalars("evaluate", self._call(self.problem.evaluate, *args)[0])
-        return scores if "loss" in scores else {"loss": self.loss(*args).loss, **scores}
+        scores = scores if "loss" in scores else {"loss": self.loss(*args).loss, **scores}
+        if self.parameters.coarse:  # A loss that saturates would hide weights that are infinite.
+            overflowed = self.parameters.overflow(args[0])
+            scores = {name: jnp.where(overflowed, np.nan, x) for name, x in scores.items()}
+        return scores
 
     def _call(
         self, function: Callable[..., Any], masters: PyTree, state: PyTree, batch: PyTree, key: Any

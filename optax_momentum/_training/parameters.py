@@ -66,6 +66,11 @@ class Parameters:
         wide = [x.astype(working_dtype(x.dtype)) for x in self.trained(params)]
         return self.replace(params, wide)
 
+    def overflow(self, masters: PyTree) -> jax.Array:
+        """Whether any master copy is too large for the dtype that it was given in."""
+        pairs = zip(self.trained(masters), self.trained(self.as_given(masters)), strict=True)
+        return jnp.stack([(jnp.isfinite(x) & ~jnp.isfinite(y)).any() for x, y in pairs]).any()
+
     def as_given(self, masters: PyTree) -> PyTree:
         dtypes = [dtype for dtype in self._dtypes if dtype is not None]
         pairs = zip(self.trained(masters), dtypes, strict=True)

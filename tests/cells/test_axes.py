@@ -230,6 +230,14 @@ def test_a_function_that_draws_a_constant_is_scored_on_the_one_it_trained_on():
     assert om.sweep(problem, grid, steps=20).dataset["loss"].max() < 1e-9
 
 
+def test_a_test_of_type_that_picks_out_a_middle_value():
+    def problem(kind):
+        scale = 2.0 if isinstance(kind, float) and kind == 0.5 else 1.0
+        return om.Problem(lambda p: scale * p, 1.0)
+
+    assert scores(problem, {"kind": [0.1, 0.5, 0.9]}).tolist() == [1, 2, 1]
+
+
 def test_a_test_of_type_that_changes_only_a_number():
     def optimizer(learning_rate):
         return om.sgd_momentum(learning_rate * (4 if isinstance(learning_rate, float) else 1))
@@ -263,15 +271,19 @@ def test_values_that_print_alike_stay_apart():
     assert om.sweep(problem, cells, steps=1).dataset["loss"].values.tolist() == [0, 1000]
 
 
-def test_a_curve_over_epochs_stays_whole_when_the_sweep_is_lengthened():
+@pytest.mark.parametrize(("examples", "sizes"), [(40, [5, 40]), (60, [7, 20]), (50, [3, 20])])
+def test_a_curve_over_epochs_stays_whole_when_the_sweep_is_lengthened(examples, sizes):
     def problem(batch_size):
-        return om.Problem(lambda w, _: 0 * w + 1, 0.0, data=np.ones(40), batch_size=batch_size)
+        return om.Problem(
+            lambda w, _: 0 * w + 1, 0.0, data=np.ones(examples), batch_size=batch_size
+        )
 
-    grid = {"batch_size": [5, 40], "learning_rate": 0.1}
+    grid = {"batch_size": sizes, "learning_rate": 0.1}
     first = om.sweep(problem, grid, epochs=3, keep="all")
     longer = om.sweep(problem, grid, epochs=6, start=first)
-    assert longer.steps_spent == first.steps_spent
-    assert_allclose(longer.dataset["history"], np.ones((2, 1, 6)), rtol=1e-6)
+    assert first.steps_spent + longer.steps_spent == longer.dataset["steps_run"].sum()
+    assert longer.dataset["epoch"].max() >= 5
+    assert_allclose(longer.dataset["history"], 1, rtol=1e-6)
 
 
 def test_each_function_gets_the_axes_that_it_names():

@@ -312,7 +312,7 @@ def test_a_file_has_the_report_and_the_winner(tmp_path):
     ("change", "message"),
     [
         ({"budget": 20}, "different budget"),
-        ({"steps": 61}, "different steps"),
+        ({"steps": 61}, "different number of steps"),
         ({"seed": 1}, "different seed"),
         ({"space": {"nesterov": [False, True]}}, "different space"),
         ({"optimizer": optax.sgd}, "different optimizer"),

@@ -107,3 +107,11 @@ def test_schedules_keep_their_length_and_a_metric_its_direction(standard_promoti
 )
 def test_rungs(steps, rungs):
     assert om.Pruning().rungs(steps) == rungs
+
+
+def test_a_part_of_a_grid_that_was_all_pruned_is_not_said_to_have_diverged():
+    problem, rates = om.Problem(lambda p: p**2, 1.0), np.geomspace(1e-4, 0.1, 12)
+    options = {"steps": 80, "prune": True}
+    whole = om.sweep(problem, {"learning_rate": rates, "momentum": 0.5}, **options)
+    part = om.sweep(problem, {"learning_rate": rates[:4], "momentum": 0.5}, start=whole, **options)
+    assert "all had been pruned in start" in part.findings["no_winner"].text

@@ -46,7 +46,7 @@ def long_sweep(**options):
 
 def report(result):
     print(result.steps_spent, flush=True)
-    if result.steps_spent > 30_000:  # The test's signal must come before the end.
+    if result.steps_spent > 20_000:  # The test's signal must come before the end.
         time.sleep(60)
 
 

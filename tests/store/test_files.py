@@ -169,3 +169,10 @@ def test_foreign_files_and_missing_places(result, tmp_path):
         result.save(tmp_path / "missing" / "a.nc")
     with pytest.raises(IsADirectoryError, match="Name a file"):
         result.save(tmp_path)
+
+
+def test_a_loaded_schedule_gives_no_optimizer(tmp_path):
+    grid = {"learning_rate": [lambda count: 0.1, 1e-5]}
+    om.sweep(om.Problem(lambda p: p**2, 1.0), grid, steps=5).save(tmp_path / "a.nc")
+    with pytest.raises(AttributeError, match="holds no code"):
+        _ = om.load(tmp_path / "a.nc").best.optimizer

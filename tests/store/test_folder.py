@@ -81,6 +81,28 @@ def test_random_weights_may_round_differently_on_another_processor(tmp_path):
         small(problem(lambda w: w * 1.001), checkpoint=tmp_path)
 
 
+def test_a_longer_call_that_is_stopped_leaves_the_finished_sweep_in_the_folder(tmp_path):
+    finished = sweep(checkpoint=tmp_path)
+    sweep(checkpoint=tmp_path, steps=10**7, callback=lambda _: True)
+    with pytest.raises(ValueError, match=r"10,000,000 steps.*optax_momentum\.<length>\.nc"):
+        sweep(checkpoint=tmp_path)
+    kept = om.load(tmp_path / "optax_momentum.100-steps.nc")
+    assert_same_bits(kept, finished)
+    assert sweep(start=kept).steps_spent == 0
+
+
+@pytest.mark.parametrize(
+    ("grid", "cause"),
+    [
+        (GRID | {"nesterov": [False]}, r"axes are \['learning_rate', 'momentum'\], not"),
+        (GRID | {"momentum": np.float32([0.9])}, r"lacks 12 of its 12 cells.*to the last digit"),
+    ],
+)
+def test_a_start_on_another_grid_is_told_why(finished, grid, cause):
+    with pytest.raises(ValueError, match=cause):
+        sweep(start=om.load(finished), grid=grid)
+
+
 def scaled(factor):
     return lambda w, batch, state: resumable.loss(w * factor, batch, state)
 
@@ -105,7 +127,7 @@ def scaled(factor):
 )
 def test_another_sweep_is_refused_by_name(finished, name, options):
     before = contents(finished)
-    with pytest.raises(ValueError, match=rf"with a different {name}\. "):
+    with pytest.raises(ValueError, match=rf"with a different (\w+ of )?{name}\. "):
         sweep(checkpoint=finished, **options)
     assert contents(finished) == before
 

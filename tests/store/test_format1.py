@@ -140,7 +140,7 @@ def test_a_finished_sweep_trains_nothing_and_can_then_grow(old):
 )
 def test_another_sweep_is_refused_by_name(old, changed, name, options):
     before = contents(old)
-    with pytest.raises(ValueError, match=rf"with a different {changed}\. "):
+    with pytest.raises(ValueError, match=rf"with a different (\w+ of )?{changed}\. "):
         getattr(make, name.partition("_")[0])(checkpoint=old / name, **options)
     assert contents(old) == before
 

@@ -205,3 +205,10 @@ def test_a_sweep_over_any_tree_equals_a_plain_loop_or_refuses(tree):
     start = [x * 1.0 for x in numbers(params)]
     expected, _ = optax_loop(loss, start, optax.chain(conjugate, best.optimizer), 3)
     chex.assert_trees_all_close(numbers(best.params), expected, rtol=1e-4, atol=1e-5)
+
+
+def test_half_precision_weights_that_overflow_have_diverged():
+    problem = om.Problem(lambda w: jnp.exp(-w).sum(), jnp.zeros(2, jnp.float16))
+    result = om.sweep(problem, {"learning_rate": [0.01, 1e4]}, steps=50)
+    assert result.dataset["status"].values.tolist() == ["complete", "diverged"]
+    assert np.isfinite(result.best.params).all()
