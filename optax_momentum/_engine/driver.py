@@ -41,7 +41,7 @@ class Driver:
 
     def train(self, target: int, observe: Callable[[], None] | None) -> None:
         wave, course = self.wave, self.wave.course
-        stops = np.append(course.points[course.scored], course.last)
+        stops = np.concatenate([course.points[course.scored], [course.last]])
         source, ahead = self._blocks(target), None
         block_start = block_end = wave.step
         pace = math.inf
