@@ -46,5 +46,6 @@ def _of_equation(eqn: core.JaxprEqn) -> float:
         # The zeros that a strided convolution's gradient puts between its inputs are not work.
         terms = kernel.size / kernel.shape[outputs] / math.prod(params["lhs_dilation"])
     else:
-        return params.get("length", 1) * sum(map(_count, core.jaxprs_in_params(params)))
+        bodies = [getattr(x, "jaxpr", x) for x in jax.tree.leaves(params) if hasattr(x, "eqns")]
+        return params.get("length", 1) * sum(map(_count, bodies))
     return 2 * terms * eqn.outvars[0].aval.size
