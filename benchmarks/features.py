@@ -37,8 +37,10 @@ def with_checkpoints(watched: bool) -> float:
             "checkpoint_every": 10,
             "callback": lambda result: spent.append(result.steps_spent),
         }
-        case = plain(digits_mlp(32, 6000), options=options if watched else {})
+        case = plain(digits_mlp(32, 16_000), options=options if watched else {})
         seconds = timed(with_om.sweep, case)[0]
+    if seconds < 10:
+        raise RuntimeError("The sweep ended before its first checkpoint. Give it more steps.")
     if watched and not spent:
         raise RuntimeError("The callback was never called.")
     return seconds
@@ -68,7 +70,7 @@ FEATURES: dict[str, list[tuple[Any, ...]]] = {
     ],
     "checkpoint": [
         (
-            "digits_mlp for 6,000 steps: a checkpoint every 10 s and a callback, against neither",
+            "digits_mlp for 16,000 steps: a checkpoint every 10 s and a callback, against neither",
             (with_checkpoints, True),
             (with_checkpoints, False),
         )

@@ -82,7 +82,7 @@ MODELS = {
     "mlp": Model(dense, [(64, 32), (32, 10)], digits, 32, 1000),
     "cnn": Model(convolved, [(3, 3, 1, 8), (3, 3, 8, 16), (64, 10)], digits, 16, 300),
     "rnn": Model(recurrent, [(8, 32), (32, 32), (32, 10)], digits, 16, 400),
-    "slow": Model(dense, [(784, 128), (128, 10)], fashion, 128, 1500, tuning_seeds=2),
+    "slow": Model(dense, [(784, 128), (128, 10)], fashion, 128, 4000, tuning_seeds=1),
 }
 
 

@@ -136,6 +136,7 @@ class Population:
                     driver.train(target, self.observe)
                     self._finish(driver, target, keep, pause=load <= 1)
                     waiting = waiting[~np.isin(waiting, taken)]
+                    del driver  # Or two waves would be in memory at once.
                 except (jax.errors.JaxRuntimeError, ValueError) as error:
                     self._narrow(family, error)
                     waiting = waiting[table.status[waiting] == PENDING]
