@@ -18,7 +18,8 @@ from harness import REPEATS, describe, fresh, library_from, table, timed
 import optax_momentum as om
 
 AGAINST = os.environ.get("AGAINST")  # The folder that holds another checkout's `optax_momentum`.
-_CLOSE = 1.2  # The second form is timed in full if its estimate is within this factor of the first.
+# An estimate can be half too high, so every form within this factor of the best is run in full.
+_CLOSE = 1.6
 
 
 class Survey(NamedTuple):
@@ -55,17 +56,14 @@ def _attempt(name: str, folder: pathlib.Path) -> float | None:
         return None
 
 
-def _race(
-    name: str, forms: list[Form], folders: list[pathlib.Path], repeats: int
-) -> dict[Any, float]:
-    """The median seconds of each form, and by its index, of each library that can run the case."""
+def _race(name: str, form: Form, folders: list[pathlib.Path], repeats: int) -> dict[Any, float]:
+    """The median seconds of the form, and by its index, of each library that can run the case."""
     times: dict[Any, list[float]] = {}
     for _ in range(repeats):
         for index, folder in enumerate(folders):
             if (seconds := _attempt(name, folder)) is not None:
                 times.setdefault(index, []).append(seconds)
-        for form in forms:
-            times.setdefault(form, []).append(fresh(theirs, name, form))
+        times.setdefault(form, []).append(fresh(theirs, name, form))
     return {contender: statistics.median(each) for contender, each in times.items()}
 
 
@@ -89,9 +87,13 @@ def compare(*names: str, repeats: int = REPEATS) -> None:
         for name in cases:
             estimates, work, is_sweep = fresh(survey, name)
             ranked = sorted(estimates, key=estimates.__getitem__)
-            close = [f for f in ranked[:2] if estimates[f] < _CLOSE * estimates[ranked[0]]]
-            times = _race(name, close, folders, repeats)
-            best, own, other = min(close, key=times.__getitem__), times.get(0), times.get(1)
+            close = [form for form in ranked if estimates[form] < _CLOSE * estimates[ranked[0]]]
+            best, times = close[0], {}
+            if len(close) > 1:
+                times = {form: fresh(theirs, name, form) for form in close}
+                best = min(close, key=times.__getitem__)
+            times |= _race(name, best, folders, repeats)
+            own, other = times.get(0), times.get(1)
             slower = (
                 f"{form} {'~' * (form not in times)}{times.get(form, estimates[form]):,.1f}"
                 for form in ranked
