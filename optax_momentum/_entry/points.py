@@ -47,11 +47,11 @@ def choose_points(
         pace = min(steps_per_epoch(variant.staged.source) for variant in variants)
         points = points / float(pace)
     if earlier:  # What has been recorded stays, and a longer run adds to it.
-        trials, old = earlier.trials, earlier.trials.points
-        # In epochs, runs of small batches are beyond the last point, and cannot go back for one.
-        reached = (trials["steps_run"] / trials.paces[:, None]).max() - 1e-9
-        new = points[(points > old[-1]) & (points >= reached)] if len(old) else old
-        points = np.append(old, new) if earlier.longer else old
+        trials, new, points = earlier.trials, points, earlier.trials.points
+        if len(points) and earlier.longer:
+            # In epochs, runs of small batches are beyond the last point, and cannot go back.
+            reached = (trials["steps_run"] / trials.paces[:, None]).max() - 1e-9
+            points = np.append(points, new[(new > points[-1]) & (new >= reached)])
         if in_epochs:
             points = points[np.unique(as_steps(points, pace), return_index=True)[1]]
     return Timeline(points, len(points) if eval_history is True else eval_history, in_epochs)
