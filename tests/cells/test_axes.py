@@ -271,8 +271,13 @@ def test_values_that_print_alike_stay_apart():
     assert om.sweep(problem, cells, steps=1).dataset["loss"].values.tolist() == [0, 1000]
 
 
-@pytest.mark.parametrize(("examples", "sizes"), [(40, [5, 40]), (60, [7, 20]), (50, [3, 20])])
-def test_a_curve_over_epochs_stays_whole_when_the_sweep_is_lengthened(examples, sizes):
+@pytest.mark.parametrize(
+    ("examples", "sizes", "points", "added"),
+    [(40, [5, 40], 6, 27), (60, [7, 20], 17, 35), (50, [3, 20], 15, 57)],
+)
+def test_a_curve_over_epochs_stays_whole_when_the_sweep_is_lengthened(
+    examples, sizes, points, added
+):
     def problem(batch_size):
         return om.Problem(
             lambda w, _: 0 * w + 1, 0.0, data=np.ones(examples), batch_size=batch_size
@@ -282,8 +287,8 @@ def test_a_curve_over_epochs_stays_whole_when_the_sweep_is_lengthened(examples, 
     first = om.sweep(problem, grid, epochs=3, keep="all")
     longer = om.sweep(problem, grid, epochs=6, start=first)
     assert first.steps_spent + longer.steps_spent == longer.dataset["steps_run"].sum()
-    assert longer.dataset["epoch"].max() >= 5
-    assert_allclose(longer.dataset["history"], 1, rtol=1e-6)
+    assert longer.steps_spent == added
+    assert_allclose(longer.dataset["history"], np.ones((2, 1, points)), rtol=1e-6)
 
 
 def test_each_function_gets_the_axes_that_it_names():

@@ -111,8 +111,8 @@ def scaled(factor):
     ("name", "options"),
     [
         ("grid", {"grid": GRID | {"momentum": [0, 0.5]}}),
-        ("seeds", {"seeds": [0, 2]}),
-        ("steps", {"steps": 99}),
+        ("set of seeds", {"seeds": [0, 2]}),
+        ("number of steps", {"steps": 99}),
         ("data", {"problem": {"data": np.where(X[7, 1] == X, 0, X)}}),
         ("data", {"problem": {"batch_size": 5}}),
         ("eval_data", {"problem": {"eval_data": X[:5]}}),
@@ -127,7 +127,7 @@ def scaled(factor):
 )
 def test_another_sweep_is_refused_by_name(finished, name, options):
     before = contents(finished)
-    with pytest.raises(ValueError, match=rf"with a different (\w+ of )?{name}\. "):
+    with pytest.raises(ValueError, match=rf"with a different {name}\. "):
         sweep(checkpoint=finished, **options)
     assert contents(finished) == before
 

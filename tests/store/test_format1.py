@@ -130,8 +130,8 @@ def test_a_finished_sweep_trains_nothing_and_can_then_grow(old):
         ("loss", "hidden", {"table": make.TABLE + 1}),
         ("loss", "hidden_without_history", {"table": make.TABLE + 1, "history": 0}),
         ("optimizer", "hidden", {"optimizer": optax.sgd}),
-        ("seeds", "hidden", {"seeds": [1]}),
-        ("steps", "hidden", {"steps": 9}),
+        ("set of seeds", "hidden", {"seeds": [1]}),
+        ("number of steps", "hidden", {"steps": 9}),
         ("metric or mode", "hidden", {"mode": "max"}),
         ("grid", "pruned", {"grid": {"learning_rate": 0.1, "momentum": 0}}),
         ("data", "pruned", {"data": make.X + 1}),
@@ -140,7 +140,7 @@ def test_a_finished_sweep_trains_nothing_and_can_then_grow(old):
 )
 def test_another_sweep_is_refused_by_name(old, changed, name, options):
     before = contents(old)
-    with pytest.raises(ValueError, match=rf"with a different (\w+ of )?{changed}\. "):
+    with pytest.raises(ValueError, match=rf"with a different {changed}\. "):
         getattr(make, name.partition("_")[0])(checkpoint=old / name, **options)
     assert contents(old) == before
 
