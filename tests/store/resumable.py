@@ -45,9 +45,13 @@ def long_sweep(**options):
 
 
 def report(result):
+    """Waits for the test's signal, however late that is.
+
+    A segment at most doubles the steps so far, so a report comes between a quarter and the end.
+    """
     print(result.steps_spent, flush=True)
-    if result.steps_spent > 20_000:  # The test's signal must come before the end.
-        time.sleep(60)
+    while result.steps_spent > 9000:
+        time.sleep(0.1)
 
 
 if __name__ == "__main__":
