@@ -29,7 +29,7 @@ from optax_momentum._engine.table import (
     join,
 )
 from optax_momentum._engine.wave import Wave
-from optax_momentum._engine.workers import at_once, uninterrupted, workers
+from optax_momentum._engine.workers import Submit, uninterrupted, workers
 from optax_momentum._programs.arrays import count_bytes
 from optax_momentum._programs.program import uncollected
 
@@ -74,7 +74,7 @@ class Population:
 
     def __enter__(self) -> "Population":
         self._compile = self._stack.enter_context(workers(self.devices.cores))
-        self._pools = {1: at_once} if self.devices.chunked else {}
+        self._pools: dict[int, Submit] = {}
         return self
 
     def __exit__(self, *_: object) -> None:
@@ -153,15 +153,16 @@ class Population:
                 self._driver.wave.drop(runs)
 
     def snapshot(self) -> list[Held]:
-        """Every state that there is, once the steps in flight are done."""
+        """Every state that there is, once the steps in flight are done. It raises their errors."""
         if not (driver := self._driver):
             return list(self.held)
-        try:
-            driver.land()
-            return self.held + driver.wave.hold(driver.wave.runs)
-        except jax.errors.JaxRuntimeError:  # The wave is lost, so its runs start again.
-            self._driver = None
-            return self.held
+        driver.land()
+        return self.held + driver.wave.hold(driver.wave.runs)
+
+    def abandon(self) -> None:
+        """Gives up the wave on the devices, whose states a failure has spoiled."""
+        if driver := self._driver:
+            self.table.step[driver.wave.runs], self._driver = driver.wave.course.first, None
 
     def _settle(self, compiled: Compiled, room: int) -> None:
         room = min(room, self._wanted.wave or room)
@@ -179,7 +180,7 @@ class Population:
             or compiled.width == self.devices.count
         ):
             raise error
-        self._driver = None
+        self.abandon()
         plan = dataclasses.replace(memory.narrow(compiled.plan, 0.5), threads=1)
         compiled = Compiled(compiled.steps, plan, self.devices, self._compile)
         self._settle(compiled, compiled.width)

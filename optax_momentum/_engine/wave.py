@@ -2,7 +2,7 @@
 
 import collections
 import dataclasses
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import Future
 from typing import Any, NamedTuple
 
@@ -12,7 +12,7 @@ import numpy as np
 from optax_momentum._engine.compiled import Call, Compiled
 from optax_momentum._engine.kernel import CHECK_PERIOD, Local, Report, Rows, Span
 from optax_momentum._engine.table import Course, Held, Table, join
-from optax_momentum._engine.workers import Submit
+from optax_momentum._engine.workers import Submit, at_once
 from optax_momentum._programs.arrays import PyTree, shapes
 from optax_momentum._training.scoring import lengths, weights
 
@@ -132,13 +132,13 @@ class Wave:
             for span in spans:
                 tile.rows, report = program(tile.rows, local, *whole, span)
                 reports.append(report)
-            return reports if devices.chunked else jax.block_until_ready(reports)
+            return reports
 
         local = [
             self._local(t, call)._replace(given=self._block[self._seeds(t).tobytes()])
             for t in self._tiles
         ]
-        futures = [self._submit(run, *args) for args in zip(self._tiles, local, strict=True)]
+        futures = [self._launch(run, *args) for args in zip(self._tiles, local, strict=True)]
         start, self.step = self.step, stop
         return Segment(start, stop, list(passed), list(self._tiles), futures)
 
@@ -158,10 +158,6 @@ class Wave:
         counts: collections.Counter[Any] = collections.Counter()
         flight: list[tuple[Any, list[Future[Any]]]] = []
 
-        def run(program: Any, tile: _Tile, *args: PyTree) -> Any:
-            scores = program(tile.rows.state, *args)
-            return scores if devices.chunked else jax.block_until_ready(scores)
-
         def land() -> None:
             fetched = devices.fetch([[future.result() for future in row] for _, row in flight])
             for (kind, _), row in zip(flight, fetched, strict=True):
@@ -176,9 +172,8 @@ class Wave:
             shared = devices.share_once(call.merged.shared)
             whole = shared, devices.share(batch), devices.tell(np.int32(count))
             program, counts[kind] = call.ready.result().run, counts[kind] + 1
-            flight.append(
-                (kind, [self._submit(run, program, t, self._local(t, call), *whole) for t in tiles])
-            )
+            local = [(tile.rows.state, self._local(tile, call)) for tile in tiles]
+            flight.append((kind, [self._launch(program, *args, *whole) for args in local]))
             if len(flight) * (1 if devices.chunked else len(tiles)) >= _BATCHES_IN_FLIGHT:
                 land()
         land()
@@ -220,6 +215,12 @@ class Wave:
         self.drop(runs)
         if parts:
             self.load(join(parts))
+
+    def _launch(self, function: Callable[..., PyTree], *args: Any) -> "Future[Any]":
+        """On CPU, a thread sees each of several tiles through, so that only so many run at once."""
+        if self._devices.chunked or len(self._tiles) == 1:
+            return at_once(function, *args)
+        return self._submit(lambda: jax.block_until_ready(function(*args)))
 
     def _cut(self, runs: np.ndarray) -> Iterator[tuple[np.ndarray, np.ndarray]]:
         """For each tile that `runs` need: which of them its rows hold, and its live rows."""

@@ -45,9 +45,15 @@ def uninterrupted() -> Iterator[None]:
 
 
 def at_once(function: Callable[..., Any], *args: Any) -> "Future[Any]":
-    """A `Submit` for calls that only give a device work, and so need no thread."""
+    """A `Submit` for calls that only give a device work, and so need no thread.
+
+    An error stays in the future, so that it meets all who would read what the call has spoiled.
+    """
     future: Future[Any] = Future()
-    future.set_result(function(*args))
+    try:
+        future.set_result(function(*args))
+    except Exception as error:
+        future.set_exception(error)
     return future
 
 

@@ -114,11 +114,16 @@ class Watch:
 
     def _rescue(self, error: BaseException) -> None:
         # The other processes are not there to help with a snapshot.
-        alone = not self._population.devices.distributed
+        whole = not self._population.devices.distributed
         with contextlib.suppress(KeyboardInterrupt), uninterrupted():
-            result = error.result = self._so_far(alone)  # type: ignore[attr-defined]
             try:
-                if alone:
+                result = self._so_far(whole)
+            except Exception:  # A step has failed. The last checkpoint has what that spoiled.
+                self._population.abandon()
+                result = self._so_far(whole := False)
+            error.result = result  # type: ignore[attr-defined]
+            try:
+                if whole:
                     self._write(result)
             except OSError as failure:
                 error.add_note(f"No checkpoint could be written on the way out: {failure}")

@@ -206,9 +206,9 @@ def test_workers_have_the_callers_settings():
     with jax.enable_x64(True):
         nothing = jax.ShapeDtypeStruct((), np.float64)
         problem = om.Problem(lambda p: p**2 + jax.pure_callback(note, nothing), 1.0)
-        om.train(problem, om.sgd_momentum(0.1), steps=2)
-    assert seen
-    assert all(thread != threading.get_ident() and wide for thread, wide in seen)
+        om.sweep(problem, {"learning_rate": [0.1, 0.2]}, steps=2, plan=om.Plan(tile=1))
+    assert {thread for thread, _ in seen} - {threading.get_ident()}
+    assert all(wide for _, wide in seen)
 
 
 def test_float64_holds_in_every_thread(x64):

@@ -10,6 +10,8 @@ import sys
 import threading
 import time
 
+import jax
+import numpy as np
 import pytest
 from problems import assert_same_bits
 from store import resumable
@@ -95,6 +97,47 @@ def test_ctrl_c_is_heard_within_two_seconds():
     assert time.monotonic() - sent[0] < 2
     run = stop.value.result.run(learning_rate=0.01)
     assert (run.status, run.step) == ("pending", stop.value.result.steps_spent)
+
+
+def sensed(left, plan, **options):
+    """Two runs of 100 steps, each of which uses up a reading, and fails if there is none."""
+
+    def training(rate):
+        def step(x, batch, key):
+            one = jax.pure_callback(lambda _: left.pop(), x, x, vmap_method="sequential")
+            return x + rate * one, {"loss": x}
+
+        return om.Training(lambda key: 0.0, step, evaluate=lambda x, *_: {"loss": x})
+
+    return om.sweep(training, {"rate": [1.0, 2.0]}, steps=100, plan=om.Plan(**plan), **options)
+
+
+def readings(count):
+    return [np.float32(1)] * count
+
+
+def running_out():
+    return pytest.raises((jax.errors.JaxRuntimeError, ValueError), match="empty list")
+
+
+@pytest.mark.parametrize("chunk", [0, 4])
+def test_an_error_inside_a_step_comes_back_with_the_runs_that_had_finished(chunk):
+    plan = {"wave": 1, "chunk": chunk}
+    with running_out() as failure:
+        sensed(readings(150), plan)
+    assert failure.value.result.dataset["steps_run"].values.tolist() == [100, 0]
+    resumed = sensed(readings(200), plan, start=failure.value.result)
+    assert (resumed.dataset["loss"].values.tolist(), resumed.steps_spent) == ([100, 200], 100)
+
+
+@pytest.mark.parametrize("plan", [{"tile": 2}, {"tile": 1}, {"chunk": 4}])
+def test_an_error_inside_a_step_leaves_the_last_checkpoint_its_states(tmp_path, plan):
+    early = sensed(readings(300), plan, checkpoint=tmp_path, callback=lambda _: True)
+    with running_out() as failure:
+        sensed(readings(180), plan, checkpoint=tmp_path)
+    resumed = sensed(readings(300), plan, checkpoint=tmp_path, start=failure.value.result)
+    assert resumed.dataset["loss"].values.tolist() == [100, 200]
+    assert resumed.steps_spent == 200 - early.steps_spent < 200
 
 
 @contextlib.contextmanager
