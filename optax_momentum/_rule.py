@@ -3,6 +3,7 @@
 # No `from __future__ import annotations`: Optax's tests compare the annotation of `learning_rate`
 # with the object `optax.ScalarOrSchedule`.
 
+import functools
 import math
 from typing import Any, Literal, NamedTuple
 
@@ -120,15 +121,17 @@ def sgd_momentum(
         rate_now = _value_at("learning_rate", learning_rate, state.count)
         momentum_now = _value_at("momentum", momentum, state.count)
 
+        @functools.cache
+        def settings(dtype: np.dtype) -> tuple[jax.Array, jax.Array]:
+            return _cast(rate_now, dtype), _cast(momentum_now, dtype)
+
         def step(path: Any, gradient: Any, velocity: Any) -> tuple[Any, Any]:
             if gradient is None:
                 return None, velocity
             _check_gradient(path, gradient, velocity)
             gradient = jnp.asarray(gradient)
             dtype = working_dtype(gradient.dtype, velocity.dtype)
-            rate, decay, g, v = (
-                _cast(x, dtype) for x in (rate_now, momentum_now, gradient, velocity)
-            )
+            (rate, decay), g, v = settings(dtype), _cast(gradient, dtype), _cast(velocity, dtype)
             if convention == "classical":
                 g = rate * g
             elif dampening is not None:
@@ -138,7 +141,7 @@ def sgd_momentum(
             v = decay * v + g
             move = decay * v + g if nesterov else v
             move = -move if convention == "classical" else -rate * move
-            return _cast_like(move, gradient), v.astype(velocity.dtype)
+            return _cast_like(move, gradient), _cast(v, velocity.dtype)
 
         tree: Any
         gradients, tree = jax.tree.flatten_with_path(updates, is_leaf=lambda x: x is None)
@@ -162,6 +165,8 @@ def working_dtype(*dtypes: DTypeLike) -> np.dtype:
 
 
 def _cast(value: Any, dtype: np.dtype) -> jax.Array:
+    if isinstance(value, jax.Array) and value.dtype == dtype and not value.weak_type:
+        return value  # Even a cast that does nothing takes time to trace, for every leaf.
     # `inject_hyperparams` makes η and γ complex as soon as one parameter is.
     return jnp.asarray(value if dtype.kind == "c" else value.real, dtype)
 

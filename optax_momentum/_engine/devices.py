@@ -100,7 +100,9 @@ class Devices:
     def share_once(self, tree: PyTree) -> PyTree:
         """Like `share`, but an array that several programs read is copied only once."""
 
-        def copy(array: Any) -> jax.Array:
+        def copy(array: Any) -> Any:
+            if self._host_only and not np.ndim(array):
+                return array
             key = address(array) if np.ndim(array) else (array.dtype, to_host(array).tobytes())
             if key not in self._constants:
                 self._constants[key] = (array, self.share(array))  # Held, so that its key is too.

@@ -1,5 +1,6 @@
 """What pytrees of arrays look like from outside: their shapes, sizes and digests."""
 
+import functools
 from typing import Any, TypeAlias
 
 import jax
@@ -12,8 +13,12 @@ Array: TypeAlias = Any  # From NumPy or JAX, or a tracer, or just the shape and 
 Arrays: TypeAlias = list[Array]
 
 
+is_subtype = functools.cache(jnp.issubdtype)
+"""`jnp.issubdtype`, which is too slow to ask afresh for each value in a program."""
+
+
 def is_key(leaf: object) -> bool:
-    return isinstance(leaf, jax.Array) and jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key)
+    return isinstance(leaf, jax.Array) and is_subtype(leaf.dtype, jax.dtypes.prng_key)
 
 
 def shapes(tree: PyTree, leading: tuple[int, ...] = (), sharding: Any = None) -> PyTree:
@@ -46,8 +51,13 @@ def to_host(leaf: Array) -> np.ndarray:
 def add_to_digest(hasher: Any, tree: PyTree) -> None:
     """Feeds each leaf's dtype, shape and bytes to a `hashlib`-like object."""
     for array in map(to_host, jax.tree.leaves(tree)):
-        hasher.update(f"{array.dtype}{array.shape}".encode())
+        hasher.update(f"{_name(array.dtype)}{array.shape}".encode())
         hasher.update(np.ascontiguousarray(array).reshape(-1).view(np.uint8))
+
+
+_name = functools.cache(
+    str
+)  # NumPy takes longer to name a dtype than xxHash to read a small array.
 
 
 def digest(tree: PyTree) -> str:

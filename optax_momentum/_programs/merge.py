@@ -16,6 +16,7 @@ from optax_momentum._programs.arrays import (
     count_bytes,
     digest,
     is_key,
+    is_subtype,
     shapes,
 )
 from optax_momentum._programs.program import Program, Var, trace, walk
@@ -115,7 +116,7 @@ def _tunable(program: Program) -> set[Var]:
 
 
 def _is_float(var: Var) -> bool:
-    return hasattr(var.aval, "dtype") and jnp.issubdtype(var.aval.dtype, jnp.inexact)
+    return hasattr(var.aval, "dtype") and is_subtype(var.aval.dtype, jnp.inexact)
 
 
 def _switch(programs: Sequence[Program], kinds: Sequence[Hashable]) -> Merged:

@@ -102,7 +102,13 @@ def is_array(leaf: Any) -> bool:
 
 
 def is_equinox(node: Any) -> bool:
-    return any(c.__module__.partition(".")[0] == "equinox" for c in type(node).__mro__)
+    kind: Any = type(node)
+    return _from_equinox(kind)
+
+
+@functools.lru_cache(1024)
+def _from_equinox(kind: type) -> bool:
+    return any(c.__module__.partition(".")[0] == "equinox" for c in kind.__mro__)
 
 
 def is_same(one: Any, other: Any, depth: int = 6) -> bool:
