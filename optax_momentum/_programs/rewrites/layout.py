@@ -113,8 +113,7 @@ class _Scope:
         if kept != held:
             key = id(value.array), tuple(map(held.index, kept))
             if key not in self._moved:
-                moved = lax.transpose(array, key[1])
-                self._moved[key] = value.array, lax.optimization_barrier(moved)
+                self._moved[key] = value.array, _transpose(array, key[1])
             array = self._moved[key][1]
         if kept == axes:
             return array
@@ -271,6 +270,16 @@ class _Scope:
         arrays = [self.fetch(x, crossing(x.shape, inside[p])) for p, x in enumerate(operands)]
         calls = [functools.partial(call, *pair) for pair in zip(bodies, given, strict=True)]
         return list(map(hold, control(equation, calls, arrays), equation.outvars, leaving))
+
+
+def _transpose(array: Array, permutation: Axes) -> Array:
+    """A transposition that moves the elements."""
+    moved = lax.transpose(array, permutation)
+    if jax.__version_info__ >= (0, 11):
+        # XLA may hold the result in the old order, and then compiles a second kernel to copy it.
+        # A vector has only one order. Older versions copy without a kernel, and faster.
+        moved = _reshape(lax.reshape(moved, [moved.size]), moved.shape)
+    return lax.optimization_barrier(moved)
 
 
 def _reshape(array: Array, sizes: Sequence[int]) -> Array:
