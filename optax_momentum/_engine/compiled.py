@@ -25,8 +25,10 @@ _POINT_BYTES = 2**18  # For the points that one call passes, which it must clear
 # LLVM's level 3 takes twice as long to compile these programs, and they run no faster for it. XLA
 # leaves half of a 512-bit register unused unless it is told, and narrower CPUs ignore the width.
 _CPU_OPTIONS = {"xla_backend_optimization_level": 2, "xla_cpu_prefer_vector_width": 512}
-# XLA's older way to emit loops, which later versions lack.
-_QUICK_OPTIONS = {"xla_cpu_use_fusion_emitters": False} if jax.__version_info__ < (0, 11) else {}
+# Most of the saving is from XLA's older way to emit loops, which later versions lack.
+_QUICK_OPTIONS = {"xla_backend_optimization_level": 1} | (
+    {"xla_cpu_use_fusion_emitters": False} if jax.__version_info__ < (0, 11) else {}
+)
 # This spares a tiny model's loop a copy of each scalar at each step. Later versions do so unasked.
 _SCALAR_OPTIONS = (
     {"xla_cpu_copy_insertion_use_region_analysis": True} if jax.__version_info__ < (0, 11) else {}
@@ -135,17 +137,10 @@ class Compiled:
         args = (*shapes(local, (), devices.rows), *shapes(whole, (), devices.whole))
 
         def start() -> Future[Ready]:
-            tiled = function
-            options: dict[str, Any] = {}
-            if devices.platform == "cpu":
-                options |= _CPU_OPTIONS | {"xla_cpu_parallel_codegen_split_count": devices.cores}
-                options |= _SCALAR_OPTIONS if plan.scalars else {}
-                options |= _QUICK_OPTIONS if plan.quick else {}
-                skipped = [] if plan.split else ["cpu-parallel-task-assigner"]
-                if rewrites.is_large(function.args[0], at_once):
-                    tiled = functools.partial(rewrites.for_a_tile, function)
-                    skipped += rewrites.HARMFUL_PASSES
-                options |= {"xla_disable_hlo_passes": ",".join(skipped)} if skipped else {}
+            is_cpu = devices.platform == "cpu"
+            laid_out = is_cpu and rewrites.is_large(function.args[0], at_once)
+            options = _cpu_options(plan, devices.cores, laid_out) if is_cpu else {}
+            tiled = functools.partial(rewrites.for_a_tile, function) if laid_out else function
             on_each = devices.on_each(tiled, len(local), len(whole))
             jitted = jax.jit(on_each, out_shardings=devices.rows, donate_argnums=(0,) * trains)
             return self._submit(_make_ready, jitted.trace(*args).lower(), options)
@@ -154,6 +149,15 @@ class Compiled:
         return Call(
             remembered((function.func, merged.key, static, signature(args), how), start), merged
         )
+
+
+def _cpu_options(plan: Plan, cores: int, laid_out: bool) -> dict[str, Any]:
+    options: dict[str, Any] = _CPU_OPTIONS | {"xla_cpu_parallel_codegen_split_count": cores}
+    options |= _SCALAR_OPTIONS if plan.scalars else {}
+    options |= _QUICK_OPTIONS if plan.quick else {}
+    skipped = [] if plan.split else ["cpu-parallel-task-assigner"]
+    skipped += rewrites.HARMFUL_PASSES if laid_out else []
+    return options | ({"xla_disable_hlo_passes": ",".join(skipped)} if skipped else {})
 
 
 def _make_ready(lowered: jax.stages.Lowered, options: dict[str, Any]) -> Ready:

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from optax_momentum._cells.families import Own
 from optax_momentum._programs.arrays import Array, Arrays, PyTree
@@ -154,7 +155,8 @@ def advance(
     def stretch(loop: tuple[Any, Any, Any]) -> tuple[Any, Any, Any]:
         """Runs up to the next check for divergence."""
         count, ended, carry = loop
-        end = jnp.minimum(stop, (count // period + 1) * period)
+        check = count - jax.lax.rem(count, np.int32(period)) + period
+        end = jnp.minimum(stop, check)
         if form.chunk:
             steps = count + jnp.arange(form.chunk, dtype=jnp.int32)
             carry = jax.lax.scan(lambda c, count: (one_step(count, c), None), carry, steps)[0]
@@ -162,7 +164,7 @@ def advance(
             carry = jax.lax.fori_loop(count, end, one_step, carry)
         else:
             carry = one_step(count, carry)
-        due = (ended == 0) & ((end % period == 0) | (end == target))
+        due = (ended == 0) & ((end == check) | (end == target))
         return end, jnp.where(due & ~_finite(form, carry[0]), end, ended), carry
 
     curves = {

@@ -43,7 +43,8 @@ class Plan:
         convolutions: `"product"` computes them as matrix products, `"native"` leaves that to XLA,
             and `"auto"` chooses for each.
         scalars: Whether a tiny model's arrays are computed one element at a time.
-        quick: Whether to compile for a CPU in about half the time, to slower code.
+        quick: Whether to compile for a CPU sooner, to slower code. Up to JAX 0.10, that halves
+            the time.
         split: Whether XLA may split one loop over a CPU's cores. That only gets in the way where
             each core has tiles of its own.
         score_tile: How many runs of a tile are scored at once. It divides their number.

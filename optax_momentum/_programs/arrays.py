@@ -51,13 +51,8 @@ def to_host(leaf: Array) -> np.ndarray:
 def add_to_digest(hasher: Any, tree: PyTree) -> None:
     """Feeds each leaf's dtype, shape and bytes to a `hashlib`-like object."""
     for array in map(to_host, jax.tree.leaves(tree)):
-        hasher.update(f"{_name(array.dtype)}{array.shape}".encode())
+        hasher.update(f"{array.dtype}{array.shape}".encode())
         hasher.update(np.ascontiguousarray(array).reshape(-1).view(np.uint8))
-
-
-_name = functools.cache(
-    str
-)  # NumPy takes longer to name a dtype than xxHash to read a small array.
 
 
 def digest(tree: PyTree) -> str:
