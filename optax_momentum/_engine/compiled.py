@@ -25,9 +25,10 @@ _POINT_BYTES = 2**18  # For the points that one call passes, which it must clear
 # LLVM's level 3 takes twice as long to compile these programs, and they run no faster for it. XLA
 # leaves half of a 512-bit register unused unless it is told, and narrower CPUs ignore the width.
 _CPU_OPTIONS = {"xla_backend_optimization_level": 2, "xla_cpu_prefer_vector_width": 512}
-# Most of the saving is from XLA's older way to emit loops, which later versions lack.
+# Most of what a quick plan saves is from XLA's older way to emit loops, which later versions lack.
+_HAS_OLDER_LOOPS = jax.__version_info__ < (0, 11)
 _QUICK_OPTIONS = {"xla_backend_optimization_level": 1} | (
-    {"xla_cpu_use_fusion_emitters": False} if jax.__version_info__ < (0, 11) else {}
+    {"xla_cpu_use_fusion_emitters": False} if _HAS_OLDER_LOOPS else {}
 )
 # This spares a tiny model's loop a copy of each scalar at each step. Later versions do so unasked.
 _SCALAR_OPTIONS = (
@@ -140,8 +141,9 @@ class Compiled:
             is_cpu = devices.platform == "cpu"
             laid_out = is_cpu and rewrites.is_large(function.args[0], at_once)
             options = _cpu_options(plan, devices.cores, laid_out) if is_cpu else {}
-            tiled = functools.partial(rewrites.for_a_tile, function) if laid_out else function
-            on_each = devices.on_each(tiled, len(local), len(whole))
+            older = plan.quick and _HAS_OLDER_LOOPS
+            tiled = functools.partial(rewrites.for_a_tile, function, older_loops=older)
+            on_each = devices.on_each(tiled if laid_out else function, len(local), len(whole))
             jitted = jax.jit(on_each, out_shardings=devices.rows, donate_argnums=(0,) * trains)
             return self._submit(_make_ready, jitted.trace(*args).lower(), options)
 

@@ -22,7 +22,7 @@ _SCORING_BYTES = 2**25
 _LEAST_SCALAR_TILE = 512  # Below this, the extra operations cost more than they save.
 # Compiling quickly takes a sixth of the time for each equation, but does not share out equal ones.
 # Its time for one equation is what the slower code loses over so much work.
-_QUICKER, _PER_COMPILED = 6, 2 * 10**8
+_QUICKER, _PER_COMPILED = 6, 8 * 10**8
 _PER_SCATTERED = 2 * 10**5  # That code launches several operations for each row that it scatters.
 _CONVOLUTION = "conv_general_dilated"  # Under `vmap` it has groups, and then no fast kernel on CPU.
 # An accelerator moves about 10 MB in the few microseconds that a launch takes.

@@ -12,7 +12,7 @@ from optax_momentum._programs.program import trace
 
 # Compiling takes most of a small test's time, and no rewrite relies on how it is done.
 QUICK = {"xla_backend_optimization_level": 0}
-if jax.__version_info__ < (0, 11):
+if OLDER_LOOPS := jax.__version_info__ < (0, 11):
     QUICK["xla_cpu_use_fusion_emitters"] = False
 FOR_A_TILE = QUICK | {"xla_disable_hlo_passes": ",".join(rewrites.HARMFUL_PASSES)}
 
@@ -47,7 +47,7 @@ def check(function, *args, cells=0, products=None, gone=(), tolerance=1e-4):
         axes = (0, *[None] * (len(args) - 1))
         function, ours = jax.vmap(function, axes), jax.vmap(ours, axes)
         args = (np.stack([args[0] * (1 + cell) for cell in range(cells)]), *args[1:])
-    ours = functools.partial(rewrites.for_a_tile, ours)
+    ours = functools.partial(rewrites.for_a_tile, ours, older_loops=OLDER_LOOPS)
     got = jax.jit(ours, compiler_options=FOR_A_TILE)(*args)
     expected = jax.jit(function, compiler_options=QUICK)(*args)
     for x, y in zip(jax.tree.leaves(got), jax.tree.leaves(expected), strict=True):

@@ -125,10 +125,11 @@ def test_a_cell_has_the_same_bits_at_any_place_in_a_tile(quick):
     assert_array_equal(*(r.dataset["loss"].sel(learning_rate=rates) for r in (forth, back)))
 
 
-def test_a_loop_with_no_broadcast_keeps_its_bits():
+@pytest.mark.parametrize("older_loops", [False, True])
+def test_the_ending_of_a_loop_keeps_its_bits(older_loops):
     x, y = normal((16, 32), (16, 32))
     x[0, :5], y[0, :5] = [np.nan, np.inf, -np.inf, -0.0, 0.0], 0
-    got = jax.jit(functools.partial(rewrites.for_a_tile, lax.sub))(x, y)
+    got = jax.jit(functools.partial(rewrites.for_a_tile, lax.sub, older_loops=older_loops))(x, y)
     assert_array_equal(got, x - y)
     assert_array_equal(np.signbit(got[0, 1:]), np.signbit(x - y)[0, 1:])
 

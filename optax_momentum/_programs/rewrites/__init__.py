@@ -58,10 +58,11 @@ def is_large(program: Program, runs: int) -> bool:
     return runs * work.each > _MOST_TINY * work.operations
 
 
-def for_a_tile(function: Callable[..., Any], *args: PyTree) -> PyTree:
+def for_a_tile(function: Callable[..., Any], *args: PyTree, older_loops: bool = False) -> PyTree:
     """Calls `function` inside a trace, with each array's axes in the order that suits the CPU.
 
     It should hold the whole loop over steps, so that the state is transposed only at its ends.
+    `older_loops` says that it will be compiled with XLA's older way to emit loops.
     """
     program = trace(function, *args)
-    return program.unflatten(layout.replay(program, jax.tree.leaves(args)))
+    return program.unflatten(layout.replay(program, jax.tree.leaves(args), older_loops))

@@ -18,7 +18,7 @@ from jax import lax
 
 from optax_momentum._programs.arrays import Array, Arrays
 from optax_momentum._programs.program import Body, Equation, Program, Var, bind, control, walk
-from optax_momentum._programs.rewrites import broadcasts, costs, draws
+from optax_momentum._programs.rewrites import costs, draws, loops
 from optax_momentum._programs.rewrites.axes import (
     CUTS,
     ELEMENTWISE,
@@ -46,16 +46,15 @@ class _Choices(NamedTuple):
 
     Attributes:
         known: The constants whose values can be read now.
-        bare: The ends of loops that need a broadcast.
     """
 
     constants: dict[Var, _Held]
     known: set[Var]
-    bare: set[Var]
+    endings: loops.Endings
     order: Callable[[Var], Axes]
 
 
-def replay(program: Program, leaves: Arrays) -> Arrays:
+def replay(program: Program, leaves: Arrays, older_loops: bool) -> Arrays:
     """Like `program.replay`, for a program whose constants are all values."""
     body = program.body
     avals = (v.aval for equation in walk(body) for v in (*equation.invars, *equation.outvars))
@@ -69,7 +68,7 @@ def replay(program: Program, leaves: Arrays) -> Arrays:
                 constants[inner] = constants[outer]
                 known.add(inner)
     order = choose_orders(body, known)
-    scope = _Scope(_Choices(constants, known, broadcasts.find_bare(body), order))
+    scope = _Scope(_Choices(constants, known, loops.choose(body, older_loops), order))
     return list(map(scope.fetch, scope.run(body, list(map(_plain, leaves, body.invars)))))
 
 
@@ -178,7 +177,8 @@ class _Scope:
             else:
                 arrays.append(self.fetch(value, ()))
         (result,) = bind(equation, arrays)
-        return broadcasts.with_one(result) if out in self.choices.bare else result, axes
+        ending = self.choices.endings.get(out)
+        return ending(result) if ending else result, axes
 
     def _reduce(self, equation: Equation, names: list[Names], value: _Held) -> tuple[Array, Axes]:
         order = self._actual(value, equation.invars[0])
