@@ -23,6 +23,7 @@ from optax_momentum._training.routine import SCORING, TRAINING, key_for
 # of a step, so it is done only this often, or once a chunk.
 CHECK_PERIOD = 32
 _VECTOR = 16  # The floats in the widest of a CPU's registers.
+_STRIP = 1536  # The rows of a tiny model, of about six floats each, that its first cache holds.
 
 FOR_ALL, FOR_A_LANE, FOR_A_RUN = range(3)
 """How widely a value is shared within a tile."""
@@ -122,14 +123,34 @@ def advance(
     step: Program, form: Form, rows: Rows, local: Local, shared: Arrays, data: PyTree, span: Span
 ) -> tuple[Rows, Report]:
     """Takes the steps of a span."""
-    if form.scalars and form.lanes == 1 < form.cells and (spare := -form.cells % _VECTOR):
-        # Rows beyond the last whole vector get other instructions, which round differently.
-        rows, own = jax.tree.map(
-            lambda x: jnp.concatenate([x, x[:1].repeat(spare, 0)]), (rows, local.own)
-        )
-        wider, local = form._replace(cells=form.cells + spare), local._replace(own=own)
-        out = advance(step, wider, rows, local, shared, data, span)
-        return jax.tree.map(lambda x: x[: form.cells], out)
+    if form.scalars and form.lanes == 1 < form.cells:
+        return _in_strips(step, form, rows, local, shared, data, span)
+    return _advance(step, form, rows, local, shared, data, span)
+
+
+def _in_strips(step: Program, form: Form, rows: Rows, local: Local, *whole: Any) -> Any:
+    """Takes a few rows at a time through the span, so that they stay in a CPU's first cache.
+
+    A strip is whole vectors, since any further rows get instructions that round differently.
+    """
+    count = -(-form.cells // _STRIP)
+    width = -(-form.cells // (count * _VECTOR)) * _VECTOR
+
+    def cut(x: Array) -> Array:
+        padded = jnp.concatenate([x, x[:1].repeat(count * width - form.cells, 0)])
+        return padded.reshape(count, width, *x.shape[1:])
+
+    def one(strip: tuple[Rows, Own]) -> tuple[Rows, Report]:
+        narrow = form._replace(cells=width)
+        return _advance(step, narrow, strip[0], local._replace(own=strip[1]), *whole)
+
+    out = jax.lax.map(one, jax.tree.map(cut, (rows, local.own)))
+    return jax.tree.map(lambda x: x.reshape(count * width, *x.shape[2:])[: form.cells], out)
+
+
+def _advance(
+    step: Program, form: Form, rows: Rows, local: Local, shared: Arrays, data: PyTree, span: Span
+) -> tuple[Rows, Report]:
     start, stop, block_start, target = span.bounds
     period, width = form.chunk or CHECK_PERIOD, form.lanes * form.cells
     own = jax.tree.map(functools.partial(_enter, form, FOR_A_RUN), local.own)

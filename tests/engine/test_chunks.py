@@ -155,8 +155,10 @@ def test_a_grid_beyond_the_budget_runs_in_waves_that_keep_to_it():
 
 
 def test_a_device_need_not_say_how_much_memory_a_program_takes(monkeypatch):
-    monkeypatch.setattr(jax.stages.Compiled, "memory_analysis", lambda _: None)
+    asked = []
+    monkeypatch.setattr(jax.stages.Compiled, "memory_analysis", lambda self: asked.append(self))
     result = om.sweep(quadratic([1, 2, 3, 4, 5]), GRID, steps=9, plan=om.Plan(chunk=3))
+    assert asked
     assert result.best.loss < 7.5
 
 

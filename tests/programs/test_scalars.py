@@ -47,6 +47,20 @@ def test_a_large_grid_on_a_tiny_model_uses_them(standard_promotion):
     assert_allclose(ours.dataset["history"], arrays.dataset["history"], rtol=1e-3, atol=1e-6)
 
 
+@pytest.mark.parametrize("chunk", [0, 16])
+def test_a_wide_tile_whose_first_rows_diverge_has_the_bits_of_narrow_ones(chunk):
+    def optimizer(learning_rate):
+        return om.sgd_momentum(lambda step: learning_rate / (1 + 0.01 * step.astype(float)))
+
+    grid = {"learning_rate": np.append(np.linspace(1e4, 1e5, 2000), np.linspace(1e-3, 0.1, 2001))}
+    wide, narrow = (
+        om.sweep(quadratic(), grid, steps=100, optimizer=optimizer, plan=plan).dataset
+        for plan in (om.Plan(tile=tile, chunk=chunk, scalars=True) for tile in (4001, 512))
+    )
+    assert wide["status"].values.tolist() == ["diverged"] * 2000 + ["complete"] * 2001
+    assert wide.equals(narrow)
+
+
 @pytest.mark.parametrize(
     "problem",
     [regression(), quadratic(np.ones(99)), om.Problem(lambda p: jnp.sort(p)[0], np.ones(2))],
