@@ -24,12 +24,10 @@ Endings = dict[Var, Callable[[Array], Array]]
 
 def choose(body: Body, older: bool) -> Endings:
     """Supposes that XLA fuses what has only one reader."""
-    readers = collections.Counter(var for e in walk(body) for var in set(e.invars))
-    readers.update(var for e in walk(body) for inner in e.bodies for var in inner.outvars)
     if older:
-        return dict.fromkeys(filter(_is_long, _stored(body, readers)), _apart)
+        return dict.fromkeys(filter(_is_long, _stored(body)), _apart)
     if jax.__version_info__ < (0, 12):
-        return dict.fromkeys(filter(_is_long, _bare(body, readers)), _with_broadcast)
+        return dict.fromkeys(filter(_is_long, _bare(body)), _with_broadcast)
     return {}
 
 
@@ -37,15 +35,23 @@ def _is_long(var: Var) -> bool:
     return var.aval.size >= _FEWEST_ELEMENTS and jnp.issubdtype(var.aval.dtype, jnp.floating)
 
 
-def _stored(body: Body, readers: collections.Counter[Var]) -> list[Var]:
+def _count_readers(body: Body) -> collections.Counter[Var]:
+    readers = collections.Counter(var for e in walk(body) for var in set(e.invars))
+    readers.update(var for e in walk(body) for inner in e.bodies for var in inner.outvars)
+    return readers
+
+
+def _stored(body: Body) -> list[Var]:
     """The values that end any loop."""
+    readers = _count_readers(body)
     fusing = (e for e in walk(body) if e.name in ELEMENTWISE or e.name in REDUCTIONS)
     fused = {var for equation in fusing for var in equation.invars if readers[var] == 1}
     return [e.outvars[0] for e in walk(body) if e.name in ELEMENTWISE and e.outvars[0] not in fused]
 
 
-def _bare(body: Body, readers: collections.Counter[Var]) -> list[Var]:
+def _bare(body: Body) -> list[Var]:
     """The values that end a loop with no broadcast."""
+    readers = _count_readers(body)
     equations = [e for e in walk(body) if e.name in ELEMENTWISE]
     inside = {var for equation in equations for var in equation.invars}
     spread = {e.outvars[0] for e in walk(body) if e.name == "broadcast_in_dim"}
